@@ -1,8 +1,9 @@
-"""Phrases that the experiments and diagnosis share."""
+"""Names, numbers and lines, as a message words them."""
 
 import math
 from collections.abc import Iterable, Sequence
 
+from .evidence import SourceLine
 from .names import printable
 
 MOST_LISTED = 4
@@ -16,12 +17,48 @@ def quoted(name: str) -> str:
 
 
 def listed(names: Iterable[str], most: int = MOST_LISTED) -> str:
-    shown = list(map(quoted, dict.fromkeys(names)))
-    if len(shown) > most:
-        shown[most - 1 :] = [f"{len(shown) - most + 1} more"]
-    if len(shown) < 2:
-        return "".join(shown)
-    return f"{', '.join(shown[:-1])} and {shown[-1]}"
+    return shortened(list(map(quoted, dict.fromkeys(names))), most)
+
+
+def shortened(words: list[str], most: int = MOST_LISTED) -> str:
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return joined(words, "and")
+
+
+def joined(words: list[str], conjunction: str) -> str:
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}"
+
+
+def count(number: int, noun: str) -> str:
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else ending}"
+
+
+def size(value: float) -> str:
+    """Three significant digits, in plain figures where those are short."""
+    if not math.isfinite(value) or value == 0:
+        return f"{value:g}"
+    if 100 <= abs(value) < 1e6:
+        return f"{float(f'{value:.3g}'):,.0f}"
+    return f"{value:.3g}" if 0.01 <= abs(value) < 100 else f"{value:.1e}"
+
+
+def share(value: float) -> str:
+    """Nearly all is not rounded up to all."""
+    return "all" if value >= 1 else f"{min(value, 0.99):.0%}"
+
+
+def place(line: SourceLine | None) -> str:
+    """For the middle of a sentence, and nothing if the line is not known."""
+    return f" ({printable(line.file)}:{line.number})" if line else ""
+
+
+def error_in_words(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def portion(share: float) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..data import Finding
-from ..data.phrases import listed
+from ..data.phrases import joined, listed
 from .case import Case
 from .rule import Claim, Rule, Standing
-from .wording import joined
 
 
 class Found(NamedTuple):

@@ -2,8 +2,8 @@
 
 from ..data import Step
 from ..data.evidence.examples import Examples, Sign
+from ..data.phrases import shortened
 from .rule import Claim
-from .wording import shortened
 
 WHAT = {
     Sign.NON_FINITE_INPUT: "NaN or infinity is in the input of",

@@ -3,10 +3,9 @@
 from statistics import fmean, median, stdev
 
 from ..data import History, Step, require_steps
-from ..data.phrases import listed
+from ..data.phrases import count, joined, listed, size
 from . import thresholds as limit
 from .case import Case
-from .wording import count, joined, size
 
 
 def overview(history: History) -> str:

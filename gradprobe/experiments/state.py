@@ -1,25 +1,30 @@
 """Keep what a step may change, and put it back."""
 
-import random
+import copy
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .chance import RandomState, generators_of
+
 
 @contextmanager
-def preserved(*models: nn.Module) -> Iterator["State"]:
+def preserved(*models: nn.Module, generators: Iterable[Any] = ()) -> Iterator["State"]:
     """Leave the models and the random state as they were, even after an exception.
 
     Inside the block every ``.grad`` starts as None, so that no step adds to the
     user's own. The cost is one copy of the weights and buffers.
+
+    :param generators: any besides the global ones and the models' own.
     """
-    state = State(models)
-    gradients = SavedGradients(models)
+    together = nn.ModuleList(models)
+    state = State(together, generators)
+    gradients = SavedGradients(together)
     try:
         state.restore()
         yield state
@@ -29,21 +34,15 @@ def preserved(*models: nn.Module) -> Iterator["State"]:
 
 
 class State:
-    """Weights, buffers, dtypes, modes, plain attributes and the random state.
+    """Weights, buffers, dtypes, modes, attributes and the random state."""
 
-    Hooks are left alone, and so is whatever a module keeps inside a list or a dict.
-    """
-
-    def __init__(self, models: Iterable[nn.Module]) -> None:
-        modules = nn.ModuleList(models).modules()
-        self._saved_modules = [SavedModule(module) for module in modules]
+    def __init__(self, model: nn.Module, generators: Iterable[Any]) -> None:
+        self._saved_modules = [SavedModule(module) for module in model.modules()]
         tensors = {
-            id(tensor): tensor
-            for saved in self._saved_modules
-            for tensor in saved.tensors()
+            id(each): each for saved in self._saved_modules for each in saved.tensors()
         }
         self._tensors = [SavedTensor(tensor) for tensor in tensors.values()]
-        self._random = RandomState({tensor.device for tensor in tensors.values()})
+        self._random = RandomState([*generators_of(model), *generators])
 
     def restore(self) -> None:
         """Go back to the start of the block, where every ``.grad`` is None."""
@@ -55,19 +54,23 @@ class State:
 
 
 class SavedModule:
-    """Which object each of a module's own names stands for."""
+    """Which object each of a module's names stands for, and what its lists and dicts hold."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.training = module.training
         self.registered = registered_tensors(module)
-        self.names = set(dir(module))
-        self.attributes = dict(vars(module))
         if any(map(nn.parameter.is_lazy, self.registered.values())):
             raise ValueError(
                 f"The model has a {type(module).__name__} with no weights yet. "
                 "Run one forward pass first."
             )
+        self.attributes = dict(vars(module))
+        self.containers = [
+            (each, copy.copy(each) if each else ())
+            for each in self.attributes.values()
+            if isinstance(each, list | dict | set | deque)
+        ]
 
     def tensors(self) -> list[Tensor]:
         plain = [
@@ -78,19 +81,18 @@ class SavedModule:
         return [*self.registered.values(), *plain]
 
     def restore(self) -> None:
-        now = registered_tensors(self.module)
-        for name in now.keys() - self.registered.keys():
-            if name in self.names:
-                setattr(self.module, name, None)
-            else:
-                delattr(self.module, name)
-        for name, tensor in self.registered.items():
-            if now.get(name) is not tensor:
-                setattr(self.module, name, tensor)
         # DDP's attributes mirror its reducer, which cannot be turned back.
         if not isinstance(self.module, DistributedDataParallel):
             vars(self.module).clear()
             vars(self.module).update(self.attributes)
+            for container, contents in self.containers:
+                if container or contents:
+                    refill(container, contents)
+        # TorchScript keeps these outside of Python.
+        now = registered_tensors(self.module)
+        for name, tensor in self.registered.items():
+            if now.get(name) is not tensor:
+                setattr(self.module, name, tensor)
         if self.module.training != self.training:
             self.module.training = self.training
 
@@ -99,6 +101,22 @@ def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
     buffers = module.named_buffers(recurse=False, remove_duplicate=False)
     return {**dict(parameters), **dict(buffers)}
+
+
+def refill(container: Any, contents: Any) -> None:
+    """One that is as it was is left alone, since torch may be going through it."""
+    if identities(container) == identities(contents):
+        return
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(contents)
+    else:
+        container.update(contents)
+
+
+def identities(container: Any) -> list[int]:
+    values = container.values() if isinstance(container, dict) else ()
+    return list(map(id, [*container, *values]))
 
 
 class SavedTensor:
@@ -133,14 +151,13 @@ def is_expanded(tensor: Tensor) -> bool:
 class SavedGradients:
     """The user's own ``.grad`` tensors, set aside."""
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
-        everything = nn.ModuleList(models)
-        tensors = [*everything.parameters(), *everything.buffers()]
+    def __init__(self, model: nn.Module) -> None:
+        tensors = [*model.parameters(), *model.buffers()]
         self.gradients = [(each, each.grad) for each in tensors if each.is_leaf]
         # These are views of DDP's buckets, which the next backward pass overwrites.
         self.overwritten = [
             (parameter.grad, parameter.grad.clone())
-            for module in everything.modules()
+            for module in model.modules()
             if isinstance(module, DistributedDataParallel)
             and module.gradient_as_bucket_view
             for parameter in module.parameters()
@@ -152,46 +169,3 @@ class SavedGradients:
             gradient.copy_(values)
         for tensor, saved in self.gradients:
             tensor.grad = saved
-
-
-class RandomState:
-    """The global generators of Python, NumPy, torch and the models' accelerators."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.python = random.getstate()
-        self.numpy = np.random.get_state()
-        self.cpu = torch.get_rng_state()
-        self.accelerators = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in devices
-            if has_generator(device)
-        }
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        for device, state in self.accelerators.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RandomState) and self.as_plain == other.as_plain
-
-    @cached_property
-    def as_plain(self) -> list[object]:
-        _, keys, *position = self.numpy
-        states = [self.cpu, *self.accelerators.values()]
-        as_bytes = [state.numpy().tobytes() for state in states]
-        return [self.python, np.asarray(keys).tobytes(), position, as_bytes]
-
-    @staticmethod
-    def advance(devices: Iterable[torch.device]) -> None:
-        """Draw from each generator, so that what follows gets other numbers."""
-        random.random()
-        np.random.random()
-        for device in {torch.device("cpu"), *devices}:
-            torch.rand(1, device=device)
-
-
-def has_generator(device: torch.device) -> bool:
-    return hasattr(getattr(torch, device.type, None), "get_rng_state")

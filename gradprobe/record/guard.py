@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from ..data.phrases import error_in_words
+
 #: With ``GRADPROBE_STRICT=1`` a fault is raised instead, so that tests see our bugs.
 STRICT_VARIABLE = "GRADPROBE_STRICT"
 
@@ -63,9 +65,9 @@ class Guard:
         except Exception as error:
             if is_strict():
                 raise
-            reason = f"{type(error).__name__}: {error}"
+            reason = error_in_words(error)
         # By now the traceback is gone, with any tensors that it held.
-        self.switch_off(reason.partition("\n")[0])
+        self.switch_off(reason)
         return None
 
     def switch_off(self, reason: str) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..data import Finding, printable
+from ..data.phrases import count, error_in_words
 from ..experiments.checks import check_call
 from ..record import unwrap
 from .candidates import Candidate, candidates
@@ -59,7 +60,7 @@ class FirstBatch:
         try:
             checked = check_call(model, args, kwargs, self.causal or generates(model))
         except Exception as error:  # the script's training must go on
-            self.say(f"could not check it: {type(error).__name__}: {error}")
+            self.say(f"could not check it: {error_in_words(error)}")
             self.then()
             return self.original_call(module, *args, **kwargs)
         self.report(checked.findings)
@@ -109,4 +110,4 @@ def subject(owner: Candidate, called: nn.Module) -> str:
 
 def tally(findings: list[Finding]) -> str:
     problems = sum(finding.severity == "problem" for finding in findings)
-    return {0: "no problem", 1: "1 problem"}.get(problems, f"{problems} problems")
+    return count(problems, "problem") if problems else "no problem"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..data import History
+from ..data.phrases import count
 from ..data.streaming import launcher_rank, path_for_rank
 from ..diagnosis import Finding, diagnose, overview, require_kinds
 from ..display import report
@@ -147,8 +148,7 @@ def say(message: str) -> None:
 
 
 def describe(history: History, findings: list[Finding], model: str = "") -> str:
-    steps = len(history.all_steps)
-    span = "1 step" if steps == 1 else f"{steps} steps"
+    span = count(len(history.all_steps), "step")
     if model:
         span += f" of {model}"
     if history.cut_short:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from ...data import Step
 from ...data.evidence.loop import Action, LoopCall, LoopOrder
-from ...data.phrases import listed
+from ...data.phrases import count, listed, place
 from .. import order
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import count, place
 
 
 class ClearedEarly(Rule):

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from ...data import Step
 from ...data.evidence.loop import Action, LoopCall, LoopOrder
+from ...data.phrases import place, size
 from .. import order
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import place, size
 
 
 class MisplacedClip(Rule):

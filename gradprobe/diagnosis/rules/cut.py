@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from ...data import Status
 from ...data.evidence.stops import Cut, DeadEnd
-from ...data.phrases import listed, quoted
+from ...data.phrases import count, joined, listed, place, quoted
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import Claim, Group, Rule, Standing
-from ..wording import count, joined, place
 
 LEAVES_TORCH = "Compute the loss with torch operations alone, from the tensor itself."
 #: The mend for each operation. Any other has no derivative.

@@ -7,12 +7,11 @@ from statistics import median
 import numpy as np
 
 from ...data import Status, Step
-from ...data.phrases import listed, quoted
+from ...data.phrases import listed, quoted, size
 from .. import thresholds as limit
 from ..case import Case, spread, table_of
 from ..chains import chains, feeders_by_order, recurrent_stacks
 from ..rule import WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import size
 
 Profile = dict[str, float]  # the positive norms of one step, in forward order
 Profiles = list[tuple[Step, Profile]]

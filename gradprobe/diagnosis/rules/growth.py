@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from ...data import Step
-from ...data.phrases import listed
+from ...data.phrases import listed, size
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import size
 from .depth import DIVERGING, over_depth
 from .spikes import carriers
 

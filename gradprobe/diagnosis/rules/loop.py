@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from ...data.evidence.loop import Action
+from ...data.phrases import count, size
 from .. import order
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import Claim, Group, Harm, Rule, Standing
-from ..wording import count, size
 
 
 class NoUpdate(Rule):

@@ -8,7 +8,7 @@ import numpy as np
 from ...data import Key, Step
 from ...data.evidence.loop import Action, ChangedBetweenUpdates
 from ...data.evidence.non_finite import BadOutput
-from ...data.phrases import listed, quoted
+from ...data.phrases import count, joined, listed, quoted, size
 from .. import order
 from .. import thresholds as limit
 from ..breakdown import (
@@ -23,7 +23,6 @@ from ..breakdown import (
 from ..case import Case, is_bad, table_of
 from ..examples import add_rows, standing_out
 from ..rule import Claim, Group, Harm, Rule, Standing
-from ..wording import count, joined, size
 
 #: For each failure that the graph showed, the cause and what to try.
 FAILURES = {

@@ -7,12 +7,11 @@ from statistics import median
 from ...data import Step
 from ...data.evidence.layers import TinyHalfGradients
 from ...data.evidence.loop import Action
-from ...data.phrases import listed, quoted
+from ...data.phrases import count, listed, quoted, share, size
 from .. import order
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import FADING, WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import count, share, size
 
 
 class NeverUnscaled(Rule):

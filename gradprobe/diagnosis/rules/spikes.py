@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from ...data import Status, Step
 from ...data.evidence.layers import ModelChanged
-from ...data.phrases import listed
+from ...data.phrases import listed, shortened, size
 from .. import order
 from .. import thresholds as limit
 from ..case import Case
@@ -13,7 +13,6 @@ from ..examples import add_rows, looks_at, rows_of, standing_out
 from ..jumps import FACTORS, Jump, jumps
 from ..ratios import largest_update_before
 from ..rule import WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import shortened, size
 
 WORDS = {"norm": "the gradient's norm", "loss": "the loss"}
 NOTICED_AS = "the spike at step {step}"

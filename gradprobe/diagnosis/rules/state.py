@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from ...data.evidence.layers import Modes
 from ...data.evidence.loop import ChangedBetweenUpdates
-from ...data.phrases import listed, quoted
+from ...data.phrases import count, listed, quoted, size
 from .. import thresholds as limit
 from ..case import Case
 from ..rule import WRECK, Claim, Group, Rule, Standing
-from ..wording import count, size
 
 
 class EvalMode(Rule):

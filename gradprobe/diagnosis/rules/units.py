@@ -7,11 +7,10 @@ import numpy as np
 from ...data import Key, Status
 from ...data.evidence.graph import Saturation
 from ...data.evidence.layers import Alike, InputSize
-from ...data.phrases import listed, quoted
+from ...data.phrases import listed, quoted, share, size
 from .. import thresholds as limit
 from ..case import Case, spread
 from ..rule import FADING, WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import share, size
 
 RECTIFIERS = {"ReLU", "ReLU6"}
 NORMALIZERS = {"_NormBase", "GroupNorm", "LayerNorm", "RMSNorm"}

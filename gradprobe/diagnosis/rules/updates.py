@@ -6,12 +6,11 @@ from itertools import pairwise, takewhile
 import numpy as np
 
 from ...data import Step
-from ...data.phrases import listed
+from ...data.phrases import count, listed, size
 from .. import thresholds as limit
 from ..case import Case, spread
 from ..ratios import update_ratios
 from ..rule import WRECK, Claim, Group, Harm, Rule, Standing
-from ..wording import count, size
 
 
 def at_rate(step: Step) -> str:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from ...data import Key, Status
 from ...data.evidence.stops import EmptyCalls, ZeroGradient
-from ...data.phrases import listed, quoted
+from ...data.phrases import joined, listed, quoted
 from ..case import Case
 from ..rule import Claim, Group, Harm, Rule, Standing
-from ..wording import joined
 
 STEPPED = ("round", "floor", "ceil", "trunc", "sign")
 IS_FLAT = (

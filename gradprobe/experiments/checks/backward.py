@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ...data import Finding
+from ...data.phrases import listed
 from .harness.float64 import widen
 from .harness.isolation import IsolatedCall, custom_function_names
 from .harness.probe import UNREPEATABLE
 from .harness.slopes import Slopes, Verdict, compare_slopes
 from .harness.subject import Subject
-from .harness.wording import IN_LIBRARY, CannotTell, described, finding, listed
+from .harness.wording import IN_LIBRARY, CannotTell, described, finding, is_in_library
 from .harness.wrapping import around_forwards
 
 QUESTION = "whether backward agrees with finite differences"
@@ -35,7 +36,7 @@ def run(subject: Subject) -> list[Finding]:
         if findings := faults_in_layers(subject):
             return findings
         raise CannotTell(STAGED)
-    subject.restore()
+    subject.state.restore()
     weights = subject.trainable()
     values = [widen(weight.detach()) for weight in weights.values()]
     functions: list[str] = []
@@ -126,8 +127,10 @@ def explain(name: str, call: IsolatedCall, slopes: Slopes) -> Finding:
     operations = call.operations()
     stops = operations.stops
     severity = "note"
+    site = None
     if operations.staircase or call.has_flat_direction():
-        step = operations.staircase or "a step function"
+        site = operations.staircase
+        step = site or "a step function"
         cause = (
             f"It sends a gradient through {step}, whose true slope is zero. A "
             "straight-through estimator does this on purpose."
@@ -144,10 +147,12 @@ def explain(name: str, call: IsolatedCall, slopes: Slopes) -> Finding:
         )
     elif call.returns_loss:
         cause = HIDDEN_IN_LOSS
-    elif stops and all(stop.line.in_library for stop in stops):
-        cause = f"It has a stop-gradient at {stops[0]}. {IN_LIBRARY}"
+    elif stops and all(is_in_library(stop.line) for stop in stops):
+        site = stops[0]
+        cause = f"It has a stop-gradient at {site}. {IN_LIBRARY}"
     elif stops:
         severity = "problem"
+        site = stops[0]
         cause = f"Look for {' and '.join(map(str, stops))}. {ON_PURPOSE}"
     elif call.refines_itself():
         cause = (
@@ -156,9 +161,12 @@ def explain(name: str, call: IsolatedCall, slopes: Slopes) -> Finding:
         )
     else:
         severity = "problem"
-        culprit = operations.exit or "no_grad, or a hook that changes a gradient"
+        site = operations.exit
+        culprit = site or "no_grad, or a hook that changes a gradient"
         cause = f"Look for {culprit}. {ON_PURPOSE}"
-    return finding("wrong-backward", severity, [name], seen, f"{slopes}.", cause)
+    line = site.line if site else None
+    seen += f" {slopes}."
+    return finding("wrong-backward", severity, [name], seen, cause, line=line)
 
 
 def merged(findings: list[tuple[type, Finding]]) -> list[Finding]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...data import Finding
+from ...inspection.formats import is_dense
 from .harness.axes import batch_axis
 from .harness.probe import Effects, Probe, altered, confirmed, switch_off_dropout
 from .harness.samples import Effect
@@ -60,13 +61,15 @@ def run(subject: Subject) -> list[Finding]:
     )
     if leak.reach == 1:
         seen += " It sees just one position ahead."
-    if leak.origin is None:
+    origin = leak.origin
+    if origin is None:
         return [finding("sees-future", "problem", [], seen)]
-    place = f"The leak begins in {leak.origin.place(subject.model)}."
+    seen += f" The leak begins in {origin.place(subject.model)}."
     advice = ADVICE.get(
-        leak.origin.name, "That operation must not reach along the time axis."
+        origin.name, "That operation must not reach along the time axis."
     )
-    return [finding("sees-future", "problem", leak.origin.names, seen, place, advice)]
+    names = origin.names
+    return [finding("sees-future", "problem", names, seen, advice, line=origin.line)]
 
 
 @contextmanager
@@ -206,8 +209,11 @@ def time_axes(
 
 def left_padding(inputs: list[Tensor], batch_size: int, length: int) -> Tensor:
     for tensor in inputs:
-        is_dense = tensor.layout == torch.strided
-        if is_dense and tensor.shape == (batch_size, length) and is_mask(tensor):
+        if (
+            is_dense(tensor)
+            and tensor.shape == (batch_size, length)
+            and is_mask(tensor)
+        ):
             mark = mark_of_tokens(tensor)
             if mark is not None:
                 return (tensor == mark).int().argmax(dim=1).cpu()  # the first token
@@ -226,7 +232,7 @@ def mark_of_tokens(mask: Tensor) -> float | None:
 
 
 def is_mask(tensor: Tensor) -> bool:
-    if tensor.layout != torch.strided:
+    if not is_dense(tensor):
         return True
     return bool(((tensor == 0) | (tensor == 1) | (tensor == -torch.inf)).all())
 

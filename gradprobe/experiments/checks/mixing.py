@@ -11,13 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data import Finding
+from ...data.phrases import quoted
+from ...inspection.formats import is_dense
 from .harness.axes import batch_axis
+from .harness.operations import stored_in
 from .harness.probe import Probe, altered, confirmed, switch_off_dropout
 from .harness.samples import Effect
 from .harness.subject import Subject
-from .harness.tensors import stored_in
 from .harness.tracing import Operation
-from .harness.wording import CannotTell, finding, quoted
+from .harness.wording import CannotTell, finding
 from .harness.wrapping import Mode
 
 QUESTION = "whether examples mix"
@@ -46,15 +48,16 @@ def run(subject: Subject) -> list[Finding]:
     seen = "Changing some examples changes the output for the others."
     origin = leak.origin
     names = origin.names if origin else []
+    line = origin.line if origin else None
     if origin:
         seen += f" They first mix in {origin.place(subject.model)}"
         if origin.previous and not is_inside(origin.module, origin.previous):
             seen += f", after {quoted(origin.previous)}"
         seen += "."
     if purpose := likely_purpose(subject, quick, axis, origin):
-        return [finding("mixing", "note", names, seen, purpose)]
+        return [finding("mixing", "note", names, seen, purpose, line=line)]
     doubt = other_reading(quick, axis)
-    return [finding("mixing", "problem", names, seen, advice(origin), doubt)]
+    return [finding("mixing", "problem", names, seen, advice(origin), doubt, line=line)]
 
 
 def is_inside(module: str | None, other: str) -> bool:
@@ -124,7 +127,7 @@ def alter(axis: int, group: Tensor, inputs: list[Tensor]) -> list[Tensor]:
 
     def surely_has_batch_axis(tensor: Tensor) -> bool:
         # Not lengths or labels, nor a mask that is as long as the batch by chance.
-        if tensor.ndim < 2 or tensor.layout != torch.strided:
+        if tensor.ndim < 2 or not is_dense(tensor):
             return False
         is_unique = tensor.shape.count(size) == main.shape.count(size) == 1
         return is_unique and tensor.shape[axis : axis + 1] == (size,)

@@ -1,28 +1,29 @@
 """Is the output still random in ``eval()``?"""
 
 import functools
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ...data import Finding
-from ..state import RandomState
+from ..chance import RandomState, advance
 from .harness.probe import Probe, confirmed
 from .harness.subject import Subject
 from .harness.tracing import Key, Trace
-from .harness.wording import IN_LIBRARY, CannotTell, finding
+from .harness.wording import IN_LIBRARY, CannotTell, finding, is_in_library
 
 QUESTION = "whether the output is random in eval()"
 #: A coin that drops a whole layer may fall the same way several times.
 MOST_TRIES = 16
 GAUSSIAN = ("randn", "randn_like", "normal")
 CHOICES = ("multinomial", "gumbel_softmax")
+ADVICE = (
+    "Draw random numbers only if self.training. F.dropout needs "
+    "training=self.training, scaled_dot_product_attention needs dropout_p=0, and "
+    "eval() misses a layer that is made in forward or kept in a plain list."
+)
 
 
 @dataclass
@@ -41,14 +42,10 @@ def run(subject: Subject) -> list[Finding]:
         return [finding("random-in-eval", "problem", [], seen)]
     origin = noise.trace.operations[noise.origin]
     seen += f" They first differ in {origin.place(subject.model)}."
-    if purpose := likely_purpose(noise.trace, noise.origin):
-        return [finding("random-in-eval", "note", origin.names, seen, purpose)]
-    advice = (
-        "Draw random numbers only if self.training. F.dropout needs "
-        "training=self.training, scaled_dot_product_attention needs dropout_p=0, and "
-        "eval() misses a layer that is made in forward or kept in a plain list."
-    )
-    return [finding("random-in-eval", "problem", origin.names, seen, advice)]
+    purpose = likely_purpose(noise.trace, noise.origin)
+    severity = "note" if purpose else "problem"
+    seen += f" {purpose or ADVICE}"
+    return [finding("random-in-eval", severity, origin.names, seen, line=origin.line)]
 
 
 def likely_purpose(trace: Trace, noise: Key) -> str:
@@ -57,7 +54,7 @@ def likely_purpose(trace: Trace, noise: Key) -> str:
         return "The noise has a learned scale, as in a VAE, which samples on purpose."
     if origin.name in CHOICES:
         return "It draws one of the model's own choices, as a policy does on purpose."
-    if origin.line.in_library:
+    if is_in_library(origin.line):
         return f"{IN_LIBRARY} Check the settings that you gave it."
     return ""
 
@@ -73,13 +70,13 @@ def in_eval(subject: Subject) -> Iterator[None]:
 def find_noise(probe: Probe) -> Noise | None:
     subject = probe.subject
     inputs_seen: list[Tensor] = []
-    states_seen: list[bytes] = []
+    states_seen: list[RandomState] = []
 
     def with_other_numbers(draws: int, inputs: list[Tensor]) -> list[Tensor]:
         inputs_seen.append(inputs[0].detach())
         for _ in range(draws):
-            advance(subject, inputs[0].device)
-        states_seen.append(random_state(inputs[0].device))
+            advance(subject.generators)
+        states_seen.append(RandomState(subject.generators))
         return inputs
 
     for draws in range(1, MOST_TRIES + 1):
@@ -92,30 +89,13 @@ def find_noise(probe: Probe) -> Noise | None:
                 changed = {key for key, effect in effects.items() if effect}
                 origin = last and probe.trace.origin(last, changed.__contains__)
                 return Noise(probe.trace, origin)
-        if random_state(probe.inputs[0].device) == states_seen[-1]:
+        if RandomState(subject.generators) == states_seen[-1]:
             break  # nothing was drawn
     return None
 
 
 def is_same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and first.nan_to_num().equal(second.nan_to_num())
-
-
-def advance(subject: Subject, device: torch.device) -> None:
-    """Seeding would also reach the generators of devices that are not put back."""
-    torch.rand(1, device="cpu")
-    torch.rand(1, device=device)
-    for generator in [random, np.random, *subject.generators]:
-        if isinstance(generator, torch.Generator):
-            torch.rand(1, generator=generator, device=generator.device)
-        else:
-            generator.random()
-
-
-def random_state(device: torch.device) -> bytes:
-    state = RandomState([device])
-    tensors = [state.cpu, *state.accelerators.values()]
-    return pickle.dumps([state.python, state.numpy, [each.numpy() for each in tensors]])
 
 
 def has_learned_scale(trace: Trace, noise: Key) -> bool:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ...data import Finding
+from ...inspection.containers import map_tensors, tensors_in
 from . import future, targets
 from .harness.calls import outputs_in
 from .harness.subject import noise_like, under_test
-from .harness.tensors import map_tensors, tensors_in
 from .suite import EXPERIMENTS, attempt, run_experiments
 
 
@@ -44,7 +44,7 @@ def check_call(
 
     def step(model: nn.Module) -> None:
         nonlocal returns_scores
-        own_args, own_kwargs = map_tensors(detached_copy, (args, kwargs))
+        own_args, own_kwargs = map_tensors((args, kwargs), detached_copy)
         output = model(*own_args, **own_kwargs)
         returns_scores = bool(outputs_in(output))
         random_mix(output).backward()

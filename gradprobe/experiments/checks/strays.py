@@ -1,6 +1,7 @@
 """Does ``forward`` use a parameter that an optimizer would never get?"""
 
 from ...data import Finding
+from ...data.phrases import place
 from .harness.subject import Subject
 from .harness.survey import Use
 from .harness.wording import described, finding
@@ -26,22 +27,21 @@ def run(subject: Subject) -> list[Finding]:
             f"Each forward pass makes a new parameter, {first_use(subject, anew)}. "
             "What it learns is thrown away. Make it once, in __init__."
         )
-        findings.append(finding("made-anew", "problem", modules(anew), message))
+        findings.append(problem("made-anew", anew, message))
     if late:
         message = (
             f"The first forward pass makes a parameter, {first_use(subject, late)}. "
             "An optimizer that is built before then never updates it. Make it in "
             "__init__."
         )
-        findings.append(finding("made-anew", "problem", modules(late), message))
+        findings.append(problem("made-anew", late, message))
     if unregistered:
         message = (
             "model.parameters() does not list a parameter that is "
             f"{first_use(subject, unregistered)}. So it is not trained, saved or moved "
             "with the model. Use nn.ModuleList or nn.ModuleDict, not a list or dict."
         )
-        names = modules(unregistered)
-        findings.append(finding("unregistered", "problem", names, message))
+        findings.append(problem("unregistered", unregistered, message))
     return findings
 
 
@@ -59,8 +59,9 @@ def made_anew(subject: Subject) -> list[Use]:
 
 
 def first_use(subject: Subject, uses: list[Use]) -> str:
-    return f"used in {described(subject.model, uses[0].module)} ({uses[0].line})"
+    return f"used in {described(subject.model, uses[0].module)}{place(uses[0].line)}"
 
 
-def modules(uses: list[Use]) -> list[str]:
-    return [use.module for use in uses]
+def problem(kind: str, uses: list[Use], message: str) -> Finding:
+    names = [use.module for use in uses]
+    return finding(kind, "problem", names, message, line=uses[0].line)

@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from ...data import Finding
+from ...data.phrases import error_in_words
 from . import backward, future, mixing, randomness, strays, targets, unreached
 from .harness.subject import Subject, under_test
-from .harness.wording import CannotTell, finding, summary
+from .harness.wording import CannotTell, finding
 
 #: Each has a ``QUESTION``, and a ``run`` that takes the subject and returns findings.
 EXPERIMENTS = (strays, unreached, mixing, randomness, backward)
@@ -76,7 +77,7 @@ def attempt(experiment: ModuleType, run: Callable[[], list[Finding]]) -> list[Fi
     except CannotTell as reason:
         return [not_checked(experiment, str(reason))]
     except Exception as error:
-        return [not_checked(experiment, f"it raised {summary(error)}")]
+        return [not_checked(experiment, f"it raised {error_in_words(error)}")]
 
 
 def not_checked(experiment: ModuleType, reason: str) -> Finding:

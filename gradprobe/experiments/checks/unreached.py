@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ...data import Finding
+from ...data.phrases import listed
 from .harness.probe import UNREPEATABLE
 from .harness.subject import Subject, noise_like
-from .harness.wording import CannotTell, finding, listed
+from .harness.wording import CannotTell, finding
 
 QUESTION = "whether each parameter gets a gradient"
 MOST_GROUPS = 8
@@ -18,7 +19,7 @@ ROUNDINGS = 8
 
 
 def run(subject: Subject) -> list[Finding]:
-    subject.restore()
+    subject.state.restore()
     before = subject.trainable()
     passes = subject.run(backward=True)
     after = subject.trainable()

@@ -30,7 +30,7 @@ class Layers:
         self.eager_moves: list[dict[str, float]] = []
         for index, side in enumerate(gradients.sides):
             layers = {name: pair[index] for name, pair in pairing.layers.items()}
-            self.traces[index] = [Trace(layers, side.devices) for _ in range(DRAWS)]
+            self.traces[index] = [Trace(layers, side.generators) for _ in range(DRAWS)]
             for draw, trace in enumerate(self.traces[index][:-1]):
                 side.run(Nudge(draw, precision.nudge), trace)
             self.eager_moves.append(gradients.rerun(index, self.traces[index][-1]))

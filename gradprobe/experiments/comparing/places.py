@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...data.comparison import Stage
 from ...data.phrases import contrasted, factor_in_words, is_loss_scale, listed, quoted
-from ..formats import is_inexact
+from ...inspection.formats import is_inexact
 from .distances import distance, norm
 from .gaps import AGREE, DIFFER, Gap
 from .gradients import Gradients

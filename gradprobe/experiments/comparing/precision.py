@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..formats import is_inexact
+from ...inspection.formats import float32_setting, is_inexact
 from .side import Nudge, Observer, Side
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps
@@ -85,7 +85,7 @@ def precision_of(result: Tensor, function: Callable) -> Precision:
         return plain
     if not result.is_cuda:
         matmul = getattr(torch.backends.mkldnn, "matmul", None)
-        return SHORTCUTS["bf16"] if setting_of(matmul) == "bf16" else plain
+        return SHORTCUTS["bf16"] if float32_setting(matmul) == "bf16" else plain
     name = getattr(function, "__name__", "")
     if name.startswith("conv"):
         backend = getattr(torch.backends.cudnn, "conv", torch.backends.cudnn)
@@ -93,11 +93,4 @@ def precision_of(result: Tensor, function: Callable) -> Precision:
         backend = getattr(torch.backends.cudnn, "rnn", torch.backends.cudnn)
     else:
         backend = torch.backends.cuda.matmul
-    return SHORTCUTS.get(setting_of(backend), plain)
-
-
-def setting_of(backend: Any) -> str:
-    """Before 2.9, torch had only ``allow_tf32``."""
-    if hasattr(backend, "fp32_precision"):
-        return backend.fp32_precision
-    return "tf32" if getattr(backend, "allow_tf32", False) else "ieee"
+    return SHORTCUTS.get(float32_setting(backend), plain)

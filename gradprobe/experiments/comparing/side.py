@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..formats import is_inexact
-from ..state import RandomState, State
+from ...inspection.formats import is_inexact
+from ..chance import advance, generators_of
+from ..state import State
 from .distances import pieces
 
 StepFunction = Callable[[Any], object]
@@ -72,7 +74,7 @@ class Side:
         self.state.restore()
         nudge.apply(self.parameters)
         if other_random_numbers:
-            RandomState.advance(self.devices)
+            advance(self.generators)
         backward = Backward(nudge.loss_factor, observer)
         with torch.enable_grad(), backward.installed():
             if observer is None:
@@ -82,9 +84,9 @@ class Side:
                     self.step(self.model)
         return backward.total_loss()
 
-    @property
-    def devices(self) -> set[torch.device]:
-        return {parameter.device for parameter in self.parameters}
+    @cached_property
+    def generators(self) -> list[Any]:
+        return generators_of(self.model)
 
 
 class Backward:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..state import RandomState
+from ...inspection.containers import each_tensor
+from ...inspection.formats import has_rows
+from ..chance import RandomState
 from .side import Observer
 
 FEATURES = 16
@@ -61,11 +63,9 @@ class Record:
 
 
 class Trace(Observer):
-    def __init__(
-        self, layers: Mapping[str, nn.Module], devices: set[torch.device]
-    ) -> None:
+    def __init__(self, layers: Mapping[str, nn.Module], generators: list[Any]) -> None:
         self.layers = layers
-        self.devices = devices
+        self.generators = generators
         #: In forward order.
         self.records: dict[Site, Record] = {}
         #: The first dimension of the model's input, summed over its calls.
@@ -80,13 +80,13 @@ class Trace(Observer):
         self.calls: Counter[str] = Counter()
         self.sources: dict[object, Site] = {}
         self.in_backward = False
-        self.random_state = RandomState(devices)
+        self.random_state = RandomState(generators)
         #: As it was when the first layer was called.
         self.entry_state: RandomState | None = None
 
     @contextmanager
     def during_step(self) -> Iterator[None]:
-        self.random_state = RandomState(self.devices)
+        self.random_state = RandomState(self.generators)
         with self.cleanup:
             for name, layer in self.layers.items():
                 if not isinstance(layer, torch.jit.ScriptModule):
@@ -111,7 +111,7 @@ class Trace(Observer):
         yield
         self.in_backward = False
         self.calls.clear()
-        self.random_state = RandomState(self.devices)
+        self.random_state = RandomState(self.generators)
 
     def before_call(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
         is_root = name == next(iter(self.layers))
@@ -123,14 +123,14 @@ class Trace(Observer):
         site = Site(name, self.calls[name], None)
         self.running.append(site.call)
         self.calls[name] += 1
-        for tensor in tensors_in([args, kwargs])[:1]:
+        for tensor in activations_in([args, kwargs])[:1]:
             self.read(site, tensor)
             if site == next(iter(self.records)) and not self.in_backward:
                 self.examples += len(tensor)
 
     def after_call(self, name: str, layer: nn.Module, args: Any, output: Any) -> None:
         call = self.running.pop()
-        for position, tensor in enumerate(tensors_in(output)[:MOST_OUTPUTS]):
+        for position, tensor in enumerate(activations_in(output)[:MOST_OUTPUTS]):
             self.read(Site(name, call, position), tensor)
 
     def read(self, site: Site, tensor: Tensor) -> None:
@@ -149,7 +149,7 @@ class Trace(Observer):
             self.cleanup.enter_context(tensor.register_hook(hook))
 
     def drew(self) -> bool:
-        before, self.random_state = self.random_state, RandomState(self.devices)
+        before, self.random_state = self.random_state, RandomState(self.generators)
         has_changed = before != self.random_state
         self.has_drawn |= has_changed
         return has_changed
@@ -163,16 +163,9 @@ def read_gradient(record: Record, values: Tensor, gradient: Tensor | None) -> No
     record.live_values.add(values[as_rows(gradient).ne(0).any(1)])
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The dense tensors in any nesting. A scalar is taken for a loss, and left out."""
-    if isinstance(value, Tensor):
-        is_dense = value.layout == torch.strided and not value.is_nested
-        return [value] if is_dense and value.dim() and value.numel() else []
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+def activations_in(value: Any) -> list[Tensor]:
+    """A scalar is taken for a loss, and left out."""
+    return list(filter(has_rows, each_tensor(value)))
 
 
 def as_rows(tensor: Tensor) -> Tensor:

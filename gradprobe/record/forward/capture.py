@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ...data import Status
+from ...inspection.containers import tensors_in
 from .. import _torch
 from ..guard import Audience, Guard
 from ..meters import Meter
 from ..passes import Arrival, Call, ForwardPass, Forwards, Request
 from ..steps.loop import Loop
 from .checkpoints import Replays
-from .containers import tensors_in
 from .layers import Part
 from .outputs import OutputHooks
 from .views import BorrowedView, hook_writers

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ...inspection.containers import map_tensors
+from ...inspection.formats import is_dense
 from .. import _torch
 from ..passes import Call, Receiver
-from .containers import map_tensors
 from .views import BorrowedView, OwnView, is_all_of
 
 
@@ -73,7 +73,7 @@ class OutputHooks:
         is_whole = base is None
         base = tensor if base is None else base
         if is_whole or not self.made_here(tensor):
-            if tensor.layout is not torch.strided or tensor.is_nested:
+            if not is_dense(tensor):
                 self.call.obstacle = "it returns its sparse or nested input"
                 return tensor
             # A new view separates this use of the tensor from all others.

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...inspection.graphs import nodes_behind
 from .. import _torch
 from ..passes import Call, Receiver
-from .containers import tensors_in
 
 Gradients = tuple[Tensor | None, ...]
 SHARED = "its output shares memory with a tensor that is then changed in place"
@@ -177,14 +177,3 @@ def hook_writers(borrowed: list[tuple[BorrowedView, Any]], output: Any) -> None:
         writer = writers.get((base_node, view.base_index))
         if writer and view.has_its_node():
             writer.register_hook(partial(view.receiver.guard, view.at_writer))
-
-
-def nodes_behind(output: Any) -> set[Any]:
-    nodes = set()
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return nodes

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...inspection.formats import is_dense
 from .gauge import Gauge, Reading
 from .norms import local
 
@@ -37,9 +38,7 @@ def is_readable(tensor: Any) -> bool:
     """Whether it is a dense tensor of real numbers, all of which are on this rank."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOATS:
         return False
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    if tensor.is_meta or local(tensor) is not tensor:
+    if not is_dense(tensor) or tensor.is_meta or local(tensor) is not tensor:
         return False
     return tensor.numel() > 0
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ...inspection.formats import is_dense
 from .. import _torch
 
 # Between these norms, float32 squares neither vanish nor overflow.
@@ -29,7 +30,7 @@ def elements(tensor: Tensor) -> Tensor:
     """This rank's elements as a dense tensor with no graph, in any shape."""
     if tensor.requires_grad or type(tensor) is not Tensor:
         tensor = local(tensor.detach())
-    if tensor.layout is torch.strided and not tensor.is_nested:
+    if is_dense(tensor):
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 

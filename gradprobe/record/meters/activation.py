@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...data import Key
-from ..forward.containers import tensors_in
+from ...inspection.containers import tensors_in
+from ...inspection.formats import is_inexact
 from ..measuring.gauge import Reading
 from ..measuring.norms import local
 from ..passes import Call
@@ -26,7 +27,7 @@ class Activation(Meter):
         return [
             (self.gauge.norm(tensor), local(tensor).numel())
             for tensor in tensors_in(output)
-            if tensor.is_floating_point() or tensor.is_complex()
+            if is_inexact(tensor)
         ]
 
     def tallies(self, observed: Observed) -> Iterator[tuple[Key, Tally]]:

@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...data import Event
 from ...data.evidence.graph import SwappedAxes
-from ..forward.containers import tensors_in
+from ...inspection.containers import tensors_in
+from ..forward.batches import SEQUENCE_LAYERS
 from ..forward.graph import Graph, identify
 from ..forward.graph.axes import Axes, sign_of_swap
 from ..passes import BackwardPass, Call
 from .base import Observed
 from .occasional import Occasional
-
-SEQUENCE_LAYERS = nn.MultiheadAttention, nn.RNNBase
 
 
 class Seen(NamedTuple):

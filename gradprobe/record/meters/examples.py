@@ -16,9 +16,9 @@ from torch.linalg import vector_norm
 
 from ...data import Event
 from ...data.evidence.examples import Examples, Sign
+from ...inspection.containers import tensors_in
 from .. import _torch
 from ..forward.batches import BatchFinder
-from ..forward.containers import tensors_in
 from ..forward.layers import Part
 from ..measuring.extents import is_readable
 from ..measuring.outliers import FEWEST_ROWS, outliers

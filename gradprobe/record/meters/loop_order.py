@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...data import Event
 from ...data.evidence.loop import Action, LoopCall, LoopOrder
-from ..source import line_that_calls
+from ...inspection.source import line_that_calls
 from ..steps.loop import Cycle
 from .base import Meter, Observed
 

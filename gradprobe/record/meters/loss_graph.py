@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ...data import Event, SourceLine
 from ...data.evidence.graph import Broadcast, LossInput, Saturation, TargetRange
+from ...inspection.containers import tensors_in
 from .. import _torch
-from ..forward.containers import tensors_in
 from ..forward.graph import (
     Graph,
     Node,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...data import Event
 from ...data.evidence.non_finite import BadOutput
+from ...inspection.containers import tensors_in
 from .. import _torch
-from ..forward.containers import tensors_in
 from ..measuring.extents import Extent, extents_of
 from ..measuring.gauge import on_host
 from ..passes import Call, ForwardPass

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from ...data import Event, Key
 from ...data.evidence.fingerprints import Batch, Fingerprint, OptimizerSettings
-from ..forward.containers import tensors_in
+from ...inspection.containers import tensors_in
+from ...inspection.formats import float32_setting, has_rows
 from ..forward.layers import Part
 from ..measuring.gauge import Reading
 from ..measuring.norms import chunks, local
@@ -107,7 +108,7 @@ class Fingerprints(Meter):
         )
 
     def read_input(self, args: tuple) -> Input | None:
-        tensors = [local(each.detach()) for each in tensors_in(args) if is_dense(each)]
+        tensors = [local(each.detach()) for each in tensors_in(args) if has_rows(each)]
         if not tensors:
             return None
         values = tensors[0]
@@ -193,11 +194,6 @@ class Fingerprints(Meter):
         return [joined, *ranks[0][1:]]
 
 
-def is_dense(tensor: Tensor) -> bool:
-    is_plain = tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.dim() > 0 and tensor.numel() > 0
-
-
 def is_mask_of(values: Tensor, other: Tensor) -> bool:
     """If it is no mask after all, the sums still depend on the batch alone."""
     is_alike = values.shape == other.shape and values.device == other.device
@@ -257,11 +253,8 @@ def distinct_settings(memories: list[Memory]) -> dict[str, list[float]]:
 
 
 def may_use_tf32(model: nn.Module) -> bool:
-    """cuDNN does so by default. Before 2.9, torch had only ``allow_tf32``."""
+    """cuDNN does so by default."""
     in_cudnn = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.RNNBase
     if any(isinstance(module, in_cudnn) for module in model.modules()):
         return True
-    matmul = torch.backends.cuda.matmul
-    if hasattr(matmul, "fp32_precision"):
-        return matmul.fp32_precision == "tf32"
-    return matmul.allow_tf32
+    return float32_setting(torch.backends.cuda.matmul) == "tf32"

@@ -13,9 +13,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ...data.evidence.loop import Action
+from ...inspection.graphs import nodes_behind
 from .. import _torch
 from ..forward.layers import Tree
-from ..forward.views import nodes_behind
 from ..guard import Audience, Guard
 from ..measuring.gauge import Gauge, Reading
 from ..measuring.samples import Change, Movement

@@ -85,7 +85,8 @@ def test_a_detach_inside_a_layer_is_named_with_its_line():
         check(around(lambda x: x / x.std(-1, keepdim=True).detach())), "wrong-backward"
     )
     assert finding.names == ["1"]
-    assert "detach (test_backward.py:" in finding.message
+    assert f"detach ({finding.line.file}:{finding.line.number})" in finding.message
+    assert ".detach()" in finding.line.text
 
 
 def test_a_hook_that_changes_the_gradient_is_found():
@@ -222,7 +223,8 @@ def test_a_running_estimate_neither_hides_a_fault_nor_takes_the_blame(
     fault, *_ = check(around(Centred(scaled_down, updates_first, holder)))
     assert (fault.severity, fault.kind) == ("problem", "wrong-backward")
     line = scaled_down.__code__.co_firstlineno + 1
-    assert f"for detach (test_backward.py:{line})." in fault.message
+    assert fault.line.file.endswith("test_backward.py")
+    assert f"for detach ({fault.line.file}:{line})." in fault.message
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def test_a_mask_that_is_off_by_one_is_named_at_any_shape(shape):
     finding = only(check_language_model(model, shape=shape), "sees-future")
     assert finding.names == ["2"]
     assert "just one position ahead" in finding.message
-    assert "at softmax (kit.py:" in finding.message
+    assert f"at softmax ({finding.line.file}:" in finding.message
+    assert finding.line.file.endswith("kit.py") and "softmax" in finding.line.text
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def test_every_kind_is_explained():
     files = (ROOT / "gradprobe/experiments/checks").glob("*.py")
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     in_table = re.findall(r"\* - ``([a-z-]+)``", PAGE)
-    assert set(re.findall(r'finding\(\s*"([a-z-]+)"', source)) == {*SECTIONS, *in_table}
+    in_source = re.findall(r'(?:finding|problem)\(\s*"([a-z-]+)"', source)
+    assert set(in_source) == {*SECTIONS, *in_table}
 
 
 @pytest.mark.parametrize("kind", SECTIONS)

@@ -40,7 +40,10 @@ def test_the_operation_that_mixes_is_named_with_its_line(function, operation):
     finding = only(check(around(function)), "mixing")
     assert finding.names == ["1"]
     line = function.__code__.co_firstlineno
-    assert f"at {operation} (test_mixing.py:{line})" in finding.message
+    assert finding.line.file.endswith("test_mixing.py")
+    assert finding.line.number == line
+    assert f"at {operation} ({finding.line.file}:{line})" in finding.message
+    assert f'"{operation}"),' in str(finding)  # the line's own text
 
 
 def test_a_path_that_autograd_cannot_see_is_found():

@@ -1,8 +1,11 @@
 """Rounding agrees, a fault differs at its own place, and the rest cannot be told."""
 
 import copy
+import dataclasses
+import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -409,3 +412,90 @@ def test_a_factor_with_equal_losses_is_not_put_on_the_loss(model, text):
 
     result = compare((model, text.whole), (model, clipped))
     expect(result, False, "backward", words="does one of them clip")
+
+
+class Remembering(nn.Linear):
+    """Subtracts the mean of all inputs so far."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(x)
+        return super().forward(x - torch.cat(self.seen).sum() / 10)
+
+
+def test_what_a_model_keeps_in_a_list_is_put_back():
+    model = Remembering()
+    x = torch.randn(4, 3)
+
+    def step(model):
+        model(x).square().sum().backward()
+
+    expect(compare((model, step), (model, step)), True, words="identical")
+    assert model.seen == []
+
+
+class Noisy(nn.Linear):
+    def __init__(self, generator, draw):
+        super().__init__(3, 3)
+        self.generator = generator
+        self.draw = draw
+
+    def forward(self, x):
+        noise = [float(self.draw(self.generator)) for _ in x]
+        return super().forward(x) + torch.tensor(noise)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (torch.Generator, lambda generator: torch.rand((), generator=generator)),
+        (lambda: random.Random(0), lambda generator: generator.random()),
+        (lambda: np.random.default_rng(0), lambda generator: generator.random()),
+        (lambda: np.random.RandomState(0), lambda generator: generator.random()),
+    ],
+)
+def test_a_models_own_generator_counts_like_a_global_one(make, draw):
+    model = Noisy(make(), draw)
+    x = torch.randn(4, 3)
+
+    def step_on(batch):
+        return lambda model: model(batch).square().sum().backward()
+
+    expect(compare((model, step_on(x)), (model, step_on(x))), True, words="identical")
+    # The rows get each other's noise, which is no fault of either step.
+    result = compare((model, step_on(x)), (model, step_on(x.flip(0))))
+    expect(result, None, words="random numbers")
+    assert draw(model.generator) == draw(make())
+
+
+@dataclasses.dataclass
+class Output:
+    hidden: torch.Tensor
+
+
+class Boxing(nn.Linear):
+    factor = 1.0
+
+    def forward(self, x):
+        return Output(self.factor * super().forward(x))
+
+
+class Unboxing(nn.Linear):
+    def forward(self, output):
+        return super().forward(output.hidden)
+
+
+def test_a_fault_is_placed_in_a_layer_that_returns_a_dataclass():
+    model = nn.Sequential(Boxing(3, 3), Unboxing(3, 3))
+    other = copy.deepcopy(model)
+    other[0].factor = 1.5
+    x = torch.randn(4, 3)
+
+    def step(model):
+        model(x).square().sum().backward()
+
+    result = compare((model, step), (other, step))
+    assert (result.agree, result.stage, result.names[0]) == (False, "forward", "0")

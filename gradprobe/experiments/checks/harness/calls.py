@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from ....inspection.containers import map_tensors, tensors_in
+from ....inspection.formats import is_dense
 from .subject import Subject
-from .tensors import distinct, map_tensors, replace_tensors, tensors_in
 from .wording import CannotTell
 from .wrapping import Mode, StopStep, around_forwards
 
@@ -69,13 +71,14 @@ class Call(Mode):
 
     def begin(self, name: str, arguments: tuple[tuple, dict]) -> tuple[tuple, dict]:
         arguments = with_own_ids(arguments)
-        found = distinct([each for each in tensors_in(arguments) if each.ndim])
-        found.sort(key=lambda each: (each.layout != torch.strided, each.ndim < 2))
+        found = [each for each in batches_in(arguments) if each.ndim]
+        found.sort(key=lambda each: (not is_dense(each), each.ndim < 2))
         # A part may be handed positions, which are no batch.
         if not found or (name and found[0].ndim < 2):
             return arguments
         self.inputs = found
-        return replace_tensors(arguments, found, self.change(found))
+        changed = dict(zip(found, self.change(found)))
+        return map_tensors(arguments, lambda tensor: changed.get(tensor, tensor))
 
     def handle(self, function: Any, args: tuple, kwargs: dict) -> Any:
         if function is F.embedding and self.inputs and not self.has_returned:
@@ -97,17 +100,22 @@ def with_own_ids(arguments: Any) -> Any:
         seen.add(tensor)
         return tensor
 
-    return map_tensors(own, arguments)
+    return map_tensors(arguments, own)
+
+
+def batches_in(value: Any) -> list[Tensor]:
+    """The rows of a packed sequence are not examples."""
+    return tensors_in(value, skipped=PackedSequence)
 
 
 def outputs_in(output: Any) -> list[Tensor]:
     """The main output, then any others that are more than a list of statistics."""
     found = [
         each
-        for each in tensors_in(output)
+        for each in batches_in(output)
         if each.is_floating_point()
         and each.numel() > 1
-        and each.layout == torch.strided
+        and is_dense(each)
         and not isinstance(each, nn.Parameter)
     ]
     others = [each for each in found[1:] if each.ndim > 1 and each.requires_grad]

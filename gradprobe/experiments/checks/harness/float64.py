@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .tensors import map_tensors
+from ....inspection.containers import map_tensors
+from ....inspection.functions import is_in_place
 from .wrapping import Mode, around_forwards
 
 WIDER = {
@@ -31,7 +32,7 @@ def widen(tensor: Tensor) -> Tensor:
 def widen_argument(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return WIDER.get(value, value)
-    return map_tensors(widen, value)
+    return map_tensors(value, widen)
 
 
 def without_swallowed(total: Any) -> Any:
@@ -71,9 +72,8 @@ class Float64(Mode):
         if function is F.embedding:
             kwargs = kwargs | PLAIN_EMBEDDING
         # A copy would take the write or the hook that is meant for the tensor itself.
-        in_place = name.endswith("_") and not name.endswith("__")
-        is_about_tensor = name in ("__setitem__", "register_hook", "retain_grad")
-        untouched = 1 if in_place or is_about_tensor else 0
+        is_about_tensor = name in ("register_hook", "retain_grad")
+        untouched = 1 if is_in_place(name) or is_about_tensor else 0
         args = (*args[:untouched], *map(widen_argument, args[untouched:]))
         kwargs = {key: widen_argument(value) for key, value in kwargs.items()}
         was_set_aside, self.is_set_aside = self.is_set_aside, True
@@ -86,7 +86,7 @@ class Float64(Mode):
     def around(
         self, name: str, forward: Callable[..., Any], args: tuple, kwargs: dict
     ) -> Any:
-        args, kwargs = map_tensors(widen, (args, kwargs))
+        args, kwargs = map_tensors((args, kwargs), widen)
         if not self.is_set_aside:
             return forward(*args, **kwargs)
         # A checkpoint runs this module again, from inside the backward pass.

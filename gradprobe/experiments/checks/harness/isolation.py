@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from .keeping import kept
+from ....inspection.containers import tensors_in
+from ....inspection.graphs import nodes_behind
+from ...state import preserved
 from .operations import Operations
 from .slopes import Line, Slopes, compare_slopes
 from .subject import Subject, call_with, noise_like
-from .tensors import distinct, tensors_in
 from .wrapping import Mode
 
 TORCHS_OWN = {"CheckpointFunctionBackward", "BackwardHookFunctionBackward"}
@@ -23,9 +24,7 @@ class IsolatedCall:
     def __init__(self, subject: Subject, module: nn.Module, arguments: Any) -> None:
         self.subject = subject
         self.module = module
-        varied = [
-            each for each in distinct(tensors_in(arguments)) if each.requires_grad
-        ]
+        varied = [each for each in tensors_in(arguments) if each.requires_grad]
         self.inputs = [each.detach().clone() for each in varied]
         self.arguments = copied(arguments, varied, self.inputs)
         self.weights = {
@@ -53,7 +52,7 @@ class IsolatedCall:
             return total.item()
 
         weights = dict(zip(self.weights, values[len(self.inputs) :]))
-        with kept(self.module, generators=self.subject.generators):
+        with preserved(self.module, generators=self.subject.generators):
             return call_with(self.module, weights, run)
 
     def call(self, inputs: list[Tensor]) -> Any:
@@ -95,16 +94,16 @@ class IsolatedCall:
     def refines_itself(self) -> bool:
         """Whether a second call gives another output, from the same random numbers."""
         inputs = [each.detach().requires_grad_() for each in self.inputs]
-        with kept(self.module, generators=self.subject.generators):
+        with preserved(self.module, generators=self.subject.generators):
             results = []
             for _ in range(2):
-                with kept(generators=self.subject.generators):
+                with preserved(generators=self.subject.generators):
                     results.append(self.project(self.call(inputs)).item())
         return results[0] != results[1]
 
     def operations(self) -> Operations:
         inputs = [each.detach().requires_grad_() for each in self.inputs]
-        with kept(self.module, generators=self.subject.generators):
+        with preserved(self.module, generators=self.subject.generators):
             with Operations() as seen:
                 output = self.call(inputs)
             seen.find_stops(tensors_in(output), self.module)
@@ -128,16 +127,9 @@ class CopyingAnyTensor(Mode):
 
 
 def custom_nodes(roots: list[Tensor]) -> list[Any]:
-    waiting: list[Any] = [each.grad_fn for each in roots if each.grad_fn]
-    seen = dict.fromkeys(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen[node] = None
-                waiting.append(node)
     return [
         node
-        for node in seen
+        for node in nodes_behind(roots)
         if isinstance(node, BackwardCFunction) and type(node).__name__ not in TORCHS_OWN
     ]
 

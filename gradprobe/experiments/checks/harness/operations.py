@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .tensors import stored_in, tensors_in
-from .tracing import short_name
-from .wording import Line, users_line
+from ....data import SourceLine
+from ....data.phrases import place
+from ....inspection.containers import tensors_in
+from ....inspection.formats import is_dense
+from ....inspection.functions import EXITS, name_of, plain_name
+from ....inspection.graphs import reachable
+from ....inspection.source import users_line
 from .wrapping import Mode
 
 STAIRCASES = {
@@ -18,17 +22,15 @@ STAIRCASES = {
     *("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"),
 }
 DETACHING = {"detach", "data", "tensor"}
-#: What these return is no tensor, so nobody can tell where it goes.
-EXITS = {"item", "tolist", "numpy"}
 MOST_STOPS = 3
 
 
 class Site(NamedTuple):
     name: str
-    line: Line
+    line: SourceLine | None
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.line})"
+        return f"{self.name}{place(self.line)}"
 
 
 class Operations(Mode):
@@ -42,16 +44,18 @@ class Operations(Mode):
         self.stopped_at: dict[Tensor, Site] = {}
 
     def handle(self, function: Any, args: tuple, kwargs: dict) -> Any:
-        name = short_name(function)
+        name = plain_name(name_of(function))
         inputs = tensors_in((args, kwargs))
         needs_gradient = any(each.requires_grad for each in inputs)
         result = function(*args, **kwargs)
         if name in STAIRCASES:
             self.staircase = self.staircase or Site(name, users_line())
-        if name in EXITS and (needs_gradient or inputs[0] in self.stopped_at):
+        if name_of(function) in EXITS and (
+            needs_gradient or inputs[0] in self.stopped_at
+        ):
             self.exit = self.exit or Site(name, users_line())
         is_stop = name in DETACHING or not torch.is_grad_enabled()
-        for tensor in tensors_in(args[0] if name == "setitem" else result):
+        for tensor in tensors_in(args[0] if name == "assignment" else result):
             self.made_from[tensor] += inputs
             if is_stop and needs_gradient and tensor.is_floating_point():
                 word = name if name in DETACHING else "no_grad"
@@ -67,15 +71,15 @@ class Operations(Mode):
         self.stops = list(dict.fromkeys(sites))[:MOST_STOPS]
 
     def ancestors(self, tensors: Iterable[Tensor]) -> set[Tensor]:
-        found = set(tensors)
-        waiting = list(found)
-        while waiting:
-            new = set(self.made_from.get(waiting.pop(), [])) - found
-            found |= new
-            waiting += new
-        return found
+        return set(reachable(tensors, lambda tensor: self.made_from.get(tensor, [])))
+
+
+def stored_in(module: nn.Module) -> list[Tensor]:
+    """What a module holds and does not learn by its gradient."""
+    frozen = [each for each in module.parameters() if not each.requires_grad]
+    return [*module.buffers(), *frozen]
 
 
 def memory_of(tensor: Tensor) -> int:
-    is_dense = tensor.layout == torch.strided and tensor.numel() > 0
-    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
+    has_memory = is_dense(tensor) and tensor.numel() > 0
+    return tensor.untyped_storage().data_ptr() if has_memory else id(tensor)

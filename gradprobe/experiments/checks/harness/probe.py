@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...formats import is_inexact
+from ....inspection.formats import is_inexact
 from .calls import Call, Change
 from .samples import Effect, Sample
 from .subject import Subject

@@ -13,9 +13,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ...formats import is_inexact
+from ....inspection.formats import is_inexact
+from ...chance import generators_of
+from ...state import preserved
 from .float64 import WIDER, in_float64, widen
-from .keeping import GENERATORS, attributes, kept
 from .survey import Survey, Use
 from .wrapping import Passes, StopStep, around_forwards
 
@@ -32,7 +33,7 @@ def under_test(
     while isinstance(model, DataParallel | DistributedDataParallel):
         model = model.module
     with ExitStack() as cleanup:
-        cleanup.enter_context(kept(model))
+        cleanup.enter_context(preserved(model))
         cleanup.enter_context(torch.enable_grad())
         cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         cleanup.enter_context(warnings.catch_warnings(action="ignore"))
@@ -84,10 +85,10 @@ class Subject:
 
         # Experiments start from here, where caches are filled and late layers are built.
         self.wake_zero_weights()
-        owned = [each for each in attributes(model) if isinstance(each, GENERATORS)]
-        self.generators = survey.generators + owned
-        self.restore = cleanup.enter_context(
-            kept(model, *survey.other_modules, generators=survey.generators)
+        self.generators = generators_of(model) + survey.generators
+        modules = model, *survey.other_modules
+        self.state = cleanup.enter_context(
+            preserved(*modules, generators=survey.generators)
         )
 
     @property
@@ -137,7 +138,7 @@ class Subject:
         step may write to them. The real weights keep their format, since changing it
         would cut them off from DistributedDataParallel.
         """
-        self.restore()
+        self.state.restore()
         self.survey.restore_inputs()
         self.passes = self.new_passes(backward)
         self.passes.before_backward = before_backward

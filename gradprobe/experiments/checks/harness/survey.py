@@ -5,13 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from .keeping import kept, save_generator
-from .tensors import tensors_in
-from .tracing import short_name
-from .wording import Line, users_line
+from ....data import SourceLine
+from ....inspection.containers import tensors_in
+from ....inspection.formats import is_dense
+from ....inspection.functions import name_of
+from ....inspection.source import users_line
+from ...chance import RandomState
+from ...state import preserved
 from .wrapping import BACKWARDS, Mode
 
 
@@ -21,7 +23,7 @@ class Use:
 
     parameter: nn.Parameter
     module: str
-    line: Line
+    line: SourceLine | None
 
 
 class Survey(Mode):
@@ -51,7 +53,7 @@ class Survey(Mode):
             return
         self.known_leaves.update(module.parameters())
         self.other_modules.append(module)
-        self.cleanup.enter_context(kept(module))
+        self.cleanup.enter_context(preserved(module))
 
     def around(
         self, name: str, forward: Callable[..., Any], args: tuple, kwargs: dict
@@ -66,7 +68,7 @@ class Survey(Mode):
 
     def keep_inputs(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
-            if tensor.layout == torch.strided and tensor.is_leaf:
+            if is_dense(tensor) and tensor.is_leaf:
                 self.inputs.setdefault(tensor, tensor.detach().clone())
 
     def restore_inputs(self) -> None:
@@ -80,7 +82,7 @@ class Survey(Mode):
         generator = kwargs.get("generator")
         if generator is not None and generator not in self.generators:
             self.generators.append(generator)
-            self.cleanup.callback(save_generator(generator))
+            self.cleanup.callback(RandomState([generator]).restore)
         leaves = [
             tensor
             for tensor in tensors_in((args, kwargs))
@@ -100,7 +102,7 @@ class Survey(Mode):
         if function in BACKWARDS:
             self.has_run_backward = True
             self.is_staged |= self.has_read_gradient
-        elif self.has_run_backward and short_name(function) == "grad":
+        elif self.has_run_backward and name_of(function) == "grad":
             self.has_read_gradient = True
 
     def note_uses(self, leaves: list[Tensor]) -> None:

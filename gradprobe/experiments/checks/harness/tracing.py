@@ -1,26 +1,29 @@
 """Records each operation of a forward pass, to find the one at which a fault begins."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.overrides import resolve_name
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ....data import SourceLine
+from ....data.phrases import place
+from ....inspection.containers import tensors_in
+from ....inspection.formats import is_dense
+from ....inspection.functions import UNWRITTEN, name_of, plain_name
+from ....inspection.graphs import reachable
+from ....inspection.source import users_line
 from .samples import Sample
-from .tensors import tensors_in
-from .wording import Line, described, users_line
+from .wording import described
 from .wrapping import Mode, around_forwards
 
 ENTRIES_KEPT = 2**14
 #: A line, an operation's name, and how many results that pair has had before.
-Key = tuple[Line, str, int]
-#: These return whatever the memory held before.
-UNINITIALIZED = {"empty", "empty_like", "empty_strided", "new_empty"}
+Key = tuple[SourceLine | None, str, int]
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Operation:
     name: str
     #: The innermost running module, or None in the step's own code.
     module: str | None
-    line: Line
+    line: SourceLine | None
     #: The module that ran last before it.
     previous: str | None
     parents: list[Key]
@@ -40,7 +43,7 @@ class Operation:
 
     def place(self, model: nn.Module) -> str:
         where = "the step" if self.module is None else described(model, self.module)
-        return f"{where}, at {self.name} ({self.line})"
+        return f"{where}, at {self.name}{place(self.line)}"
 
 
 class Trace(Mode):
@@ -50,7 +53,7 @@ class Trace(Mode):
         self.operations: dict[Key, Operation] = {}
         self.samples: dict[Key, Sample] = {}
         self.producers = WeakIdKeyDictionary()
-        self.counts: Counter[tuple[Line, str]] = Counter()
+        self.counts: Counter[tuple[SourceLine | None, str]] = Counter()
         self.running: list[str] = []
         self.previous: str | None = None
 
@@ -74,8 +77,8 @@ class Trace(Mode):
         result = function(*args, **kwargs)
         written = args[0] if function is Tensor.__setitem__ else result
         for tensor in tensors_in(written):
-            if tensor.layout == torch.strided and not tensor.is_nested:
-                self.record(short_name(function), tensor, parents)
+            if is_dense(tensor):
+                self.record(plain_name(name_of(function)), tensor, parents)
         return result
 
     def record(self, name: str, tensor: Tensor, parents: list[Key]) -> None:
@@ -86,7 +89,7 @@ class Trace(Mode):
         self.operations[key] = Operation(
             name, module, line, self.previous, parents, tensor.requires_grad
         )
-        if name not in UNINITIALIZED:
+        if name not in UNWRITTEN:
             self.samples[key] = Sample(tensor, ENTRIES_KEPT)
         self.producers[tensor] = key
 
@@ -95,17 +98,12 @@ class Trace(Mode):
 
         ``is_faulty`` gives None where it cannot tell.
         """
-        verdicts: dict[Key, bool | None] = {last: True}
-        waiting = [last]
-        while waiting:
-            for parent in self.operations[waiting.pop()].parents:
-                if parent not in verdicts:
-                    verdicts[parent] = is_faulty(parent)
-                    if verdicts[parent] is not False:
-                        waiting.append(parent)
-        return next(key for key in self.operations if verdicts.get(key))
 
+        def suspects_before(key: Key) -> list[Key]:
+            parents = self.operations[key].parents
+            return [each for each in parents if verdict(each) is not False]
 
-def short_name(function: Any) -> str:
-    full_name = resolve_name(function) or getattr(function, "__name__", "a function")
-    return full_name.removesuffix(".__get__").rpartition(".")[2].strip("_")
+        verdict = functools.cache(is_faulty)
+        suspects = reachable([last], suspects_before)
+        in_order = (key for key in self.operations if key in suspects)
+        return next(key for key in in_order if key == last or verdict(key))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .tensors import tensors_in
+from ....inspection.containers import each_tensor
 
 #: Takes a module's name, its own ``forward``, and the call's args and kwargs.
 Around = Callable[[str, Callable[..., Any], tuple, dict], Any]
@@ -73,8 +73,8 @@ class Passes(Mode):
     def handle(self, function: Any, args: tuple, kwargs: dict) -> Any:
         if self.is_paused or function not in BACKWARDS:
             return function(*args, **kwargs)
-        roots = tensors_in(args[0])
-        seeds = tensors_in([kwargs.get("gradient"), kwargs.get("grad_tensors")])
+        roots = list(each_tensor(args[0]))
+        seeds = list(each_tensor([kwargs.get("gradient"), kwargs.get("grad_tensors")]))
         for root, seed in zip(roots, seeds or map(torch.ones_like, roots)):
             self.loss += (root.detach() * seed).sum().item()
         self.roots += roots

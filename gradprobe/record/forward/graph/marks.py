@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ....data import SourceLine
+from ....inspection.graphs import earlier_nodes
 
 IDENTITY = "gradprobe.identity"
 PLACE = "gradprobe.place"
@@ -42,7 +43,7 @@ class ParameterSets:
             function = stack.pop()
             if self.known(function) is not None:
                 continue
-            earlier = [each for each, _ in function.next_functions if each is not None]
+            earlier = earlier_nodes(function)
             waiting = [each for each in earlier if self.known(each) is None]
             if waiting:
                 stack += [function, *waiting]

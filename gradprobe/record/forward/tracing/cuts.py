@@ -17,9 +17,9 @@ class GraphEnd(NamedTuple):
 
 
 def graph_ends(trace: Trace) -> Iterator[GraphEnd]:
-    in_loss = set(ancestors(trace.last))
+    in_loss = ancestors(trace.last)
     exits = exits_after(trace.operations)
-    out_of_sight = set(ancestors(trace.operations[: trace.is_whole_from]))
+    out_of_sight = ancestors(trace.operations[: trace.is_whole_from])
     for operation in trace.operations:
         # Validation, or a target, may use a layer that is also used with gradients.
         members = operation.cuts_off | (operation.leaves_out & ~trace.in_graph)

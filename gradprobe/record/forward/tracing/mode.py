@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ....inspection.functions import name_of
 from ... import _torch
 from ...guard import Guard
 from ...patching.module_hooks import is_tracing
-from .operations import name_of
 
 #: They come often, and neither make nor read a value.
 QUESTIONS = {

@@ -1,24 +1,11 @@
 """One call of a torch function, as a trace keeps it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
 
+from ....inspection.graphs import reachable
 from ...measuring.extents import Extent
 from ..graph.marks import Place
-
-#: Python's operators, by the functions that they stand for.
-OPERATORS = {
-    **dict.fromkeys(["truediv", "rtruediv", "itruediv", "rdiv", "idiv"], "div"),
-    **dict.fromkeys(["rsub", "isub"], "sub"),
-    **dict.fromkeys(["radd", "iadd"], "add"),
-    **dict.fromkeys(["rmul", "imul"], "mul"),
-    **dict.fromkeys(["rpow", "ipow"], "pow"),
-    "getitem": "indexing",
-    "setitem": "assignment",
-    "array": "numpy",
-}
 
 
 @dataclass(eq=False, slots=True)
@@ -47,27 +34,6 @@ class Operation:
     function_call: Place | None = None
 
 
-@lru_cache(maxsize=1024)
-def name_of(function: Callable[..., Any]) -> str:
-    """Such as "data" for reading ``tensor.data``."""
-    name = getattr(function, "__name__", type(function).__name__)
-    if name == "__get__":
-        return getattr(getattr(function, "__self__", None), "__name__", name)
-    return name
-
-
-def plain_name(name: str) -> str:
-    word = name.strip("_")
-    return OPERATORS.get(word, word)
-
-
-def ancestors(operations: Iterable[Operation]) -> Iterator[Operation]:
+def ancestors(operations: Iterable[Operation]) -> set[Operation]:
     """These operations, and all that they were computed from."""
-    waiting = list(operations)
-    seen = set(waiting)
-    while waiting:
-        operation = waiting.pop()
-        yield operation
-        new = set(operation.inputs) - seen
-        seen |= new
-        waiting += new
+    return set(reachable(operations, lambda operation: operation.inputs))

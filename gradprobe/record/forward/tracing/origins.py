@@ -7,10 +7,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ....data.evidence.non_finite import Origin
+from ....inspection.functions import UNWRITTEN
 from .operations import Operation
 from .trace import Trace
-
-UNWRITTEN = {"empty", "empty_like", "new_empty"}
 
 
 class Kind(IntEnum):

@@ -13,18 +13,17 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
+from ....inspection.containers import tensors_in
+from ....inspection.functions import EXITS, is_in_place, plain_name
+from ....inspection.source import users_line
 from ... import _torch
 from ...measuring.extents import Extent, extents_of
 from ...measuring.gauge import Gauge, on_host
-from ...source import users_line
-from ..containers import tensors_in
 from ..graph.marks import PLACE, ParameterSets, Place
-from .operations import Operation, plain_name
+from .operations import Operation
 
 OPERATION = "gradprobe.operation"
 MOST_UNSEEN_NODES = 256
-#: Functions that hand a tensor's values to Python.
-EXITS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__dlpack__"}
 #: Functions that take only the shape, type or device of a tensor.
 IMITATIONS = {"new", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 #: Those that do so with all but their first argument.
@@ -141,7 +140,7 @@ class Trace:
             return
         entry = weakref.ref(tensor), begun.operation
         base = _torch.base(tensor)
-        is_written = begun.name == "__setitem__" or is_in_place(begun.name)
+        is_written = is_in_place(begun.name)
         if is_written and base is not None and not isinstance(base, nn.Parameter):
             begun.operation.inputs += self.makers_of(base)
             self.makers[id(base)] = weakref.ref(base), begun.operation
@@ -220,10 +219,6 @@ def values_read_by(name: str, tensors: list[Tensor]) -> list[Tensor]:
     if name.endswith("_like") or name in BOOKKEEPING:
         return []
     return tensors[:1] if name in CONVERSIONS else tensors
-
-
-def is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__")
 
 
 def has_infinity(arguments: tuple[tuple, dict]) -> bool:

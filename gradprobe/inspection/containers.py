@@ -1,19 +1,23 @@
-"""Finds and replaces the tensors in what a layer returns."""
+"""Finds and replaces the tensors in tuples, lists, dicts and dataclasses."""
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 
 def items_of(value: Any) -> dict[Any, Any]:
+    """Other mappings stay shut: reading a lazy configuration runs the user's code."""
     if isinstance(value, dict):
         return value
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
+    if isinstance(value, UserDict):  # as from a tokenizer
+        return value.data
+    if dataclasses.is_dataclass(type(value)):
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name, None) for name in names}
     return {}
@@ -25,7 +29,7 @@ def with_items(container: Any, items: dict[Any, Any]) -> Any:
         return make(items.values())
     container = copy.copy(container)
     for key, item in items.items():
-        if isinstance(container, dict | list):
+        if isinstance(container, dict | UserDict | list):
             container[key] = item
         else:
             object.__setattr__(container, key, item)  # the dataclass may be frozen
@@ -43,9 +47,17 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return with_items(value, new)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def each_tensor(value: Any, skipped: type | tuple = ()) -> Iterator[Tensor]:
+    """One that stands in two places comes twice. ``skipped`` containers stay shut."""
+    if isinstance(value, Tensor):
+        yield value
+    elif not isinstance(value, skipped):
+        for item in items_of(value).values():
+            yield from each_tensor(item, skipped)
+
+
+def tensors_in(value: Any, skipped: type | tuple = ()) -> list[Tensor]:
+    """Each comes once."""
     if isinstance(value, Tensor):
         return [value]
-    found: dict[int, Tensor] = {}
-    map_tensors(value, lambda tensor: found.setdefault(id(tensor), tensor))
-    return list(found.values())
+    return list({id(each): each for each in each_tensor(value, skipped)}.values())

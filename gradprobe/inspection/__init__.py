@@ -1,0 +1,1 @@
+"""What recording and the experiments both ask about tensors, graphs and running code."""
