@@ -4,9 +4,11 @@ Each way trains in a process of its own, on one thread. They take turns every fe
 so that a machine whose speed drifts slows them all alike.
 """
 
+import ctypes
 import gc
 import multiprocessing
 import os
+import platform
 import random
 import statistics
 import time
@@ -32,6 +34,9 @@ FLAGSHIP = (
     Path(__file__).parents[1] / "advanced_source/visualizing_gradients_tutorial.py"
 )
 ROUNDS = 3
+#: From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 class Calls(NamedTuple):
@@ -91,6 +96,7 @@ def torchmortem(model: nn.Module, optimizer: Any) -> Iterator[Calls]:
 
 WAYS: dict[str, Callable[..., Iterator[Calls]]] = {
     "bare": bare,
+    "bare again": bare,  # shows the benchmark's own noise
     "floor": floor,
     "Recorder": recorder,
     "watch": watch,
@@ -116,8 +122,25 @@ def training(workload: models.Workload, way: Callable, steps: int) -> Iterator[N
             calls.after_update(loss)
 
 
-def take_turns(run: Iterator[None], steps_a_turn: int, pipe: Connection) -> None:
+def keep_freed_memory() -> None:
+    """Or glibc returns it at each step, and some processes pay more for that by chance."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+
+
+def warm_up(workload: models.Workload) -> None:
+    """Imports what is imported on first use. After a fork, it copies the shared pages."""
+    list(training(workload, watch, 2))
+
+
+def take_turns(
+    workload: models.Workload, run: Iterator[None], steps_a_turn: int, pipe: Connection
+) -> None:
     """Answer each request with the time of one turn, or with why the way fails."""
+    warm_up(workload)
+    pipe.send("ready")
     while pipe.recv():
         start = time.process_time()
         try:
@@ -137,8 +160,9 @@ def run_times(
     pipes = {}
     for name, way in WAYS.items():
         pipes[name], their_end = context.Pipe()
-        arguments = training(workload, way, steps), steps_a_turn, their_end
+        arguments = workload, training(workload, way, steps), steps_a_turn, their_end
         context.Process(target=take_turns, args=arguments, daemon=True).start()
+        pipes[name].recv()
     seconds = dict.fromkeys(WAYS, 0.0)
     errors = {}
     for _ in range(steps // steps_a_turn):
@@ -156,7 +180,7 @@ def run_times(
 
 
 def print_ratios(workload: models.Workload, steps: int, steps_a_turn: int) -> None:
-    list(training(workload, watch, 2))  # imports what is imported on first use
+    warm_up(workload)
     gc.freeze()  # or each process would copy the others' memory in its first collection
     rounds = [run_times(workload, steps, steps_a_turn) for _ in range(ROUNDS)]
     seconds, errors = rounds[0]
@@ -209,6 +233,7 @@ if __name__ == "__main__":
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler is chatty
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    keep_freed_memory()
     for make, steps, steps_a_turn in [
         (models.mlp, 500, 10),
         (models.resnet, 200, 1),

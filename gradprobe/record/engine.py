@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -256,6 +257,9 @@ class Engine(Observer):
             return
         self.history.append(step)
         self.step_number += 1
+        # A step's end may show only after the next one's first calls.
+        upcoming = self.step_number, self.step_number + 1
+        self.loop.is_near_recorded_step = any(map(self.is_recorded, upcoming))
         self.capture.end_step()
         MODULE_HOOKS.leave(self.wrapper_finder)
 
@@ -271,4 +275,10 @@ def read_meter(meter: Meter, observed: Observed) -> joining.MeterShare:
 
 
 def as_rows(norms: dict[str, Gradient]) -> dict[Key, Gradient]:
-    return {Key("parameter", name): norm for name, norm in norms.items()}
+    return dict(zip(parameter_keys(tuple(norms)), norms.values()))
+
+
+@lru_cache(maxsize=8)
+def parameter_keys(names: tuple[str, ...]) -> list[Key]:
+    """Each step has the same ones."""
+    return [Key("parameter", name) for name in names]

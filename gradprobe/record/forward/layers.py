@@ -1,7 +1,9 @@
 """A model's modules and parameters: which are layers, and the order of their rows."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -31,17 +33,6 @@ class Home(NamedTuple):
 
     table: dict[str, Any]
     attribute: str
-
-
-class Snapshot(NamedTuple):
-    """A module's live tables, beside what they held when the model was read."""
-
-    children: dict[str, Any]
-    children_then: dict[str, Any]
-    parameters: dict[str, Any]
-    parameter_names_then: list[str]
-    #: Those that were registered as None, as a missing bias is.
-    empty_then: list[str]
 
 
 class Tree:
@@ -98,28 +89,51 @@ class Tree:
         candidates = self.leaves() if self.chosen is None else self.chosen
         #: The layers that have a row even if they are never called.
         self.expected = {part for part in candidates if not is_inside_attention(part)}
-        self.take_snapshots()
+        self.take_snapshot()
 
     # A model that changes
 
-    def take_snapshots(self) -> None:
-        self.snapshots = []
-        for module in self.root.module.modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # it cannot change
-                children, parameters = _torch.children_and_parameters(module)
-                empty = [name for name in parameters if parameters[name] is None]
-                snapshot = Snapshot(
-                    children, dict(children), parameters, list(parameters), empty
-                )
-                self.snapshots.append(snapshot)
+    def take_snapshot(self) -> None:
+        tables = [
+            _torch.children_and_parameters(module)
+            for module in self.root.module.modules()
+            if not isinstance(module, torch.jit.ScriptModule)  # it cannot change
+        ]
+        self.child_tables = [children for children, _ in tables]
+        self.parameter_tables = [parameters for _, parameters in tables]
+        self.children_then = list(map(dict, self.child_tables))
+        self.slots_then = self.slots()
+        self.entries_then: list[object] | None = None
+
+    def slots(self) -> list[tuple[int, str]]:
+        """Where there is a parameter. A missing bias is registered as None."""
+        return [
+            (id(table), name)
+            for table in filter(None, self.parameter_tables)
+            for name in table
+            if table[name] is not None
+        ]
 
     def has_changed(self) -> bool:
-        for children, children_then, parameters, names_then, empty in self.snapshots:
-            if children != children_then or list(parameters) != names_then:
-                return True
-            if empty and any(parameters[name] is not None for name in empty):
-                return True
-        return False
+        return (
+            self.child_tables != self.children_then or self.slots() != self.slots_then
+        )
+
+    def entries(self) -> list[object]:
+        """Each name in the tables of parameters, and then what each stands for."""
+        tables = list(filter(None, self.parameter_tables))
+        return [*chain(*tables), *chain(*map(dict.values, tables))]
+
+    def note_objects(self) -> None:
+        self.entries_then = self.entries()
+
+    def holds_same_objects(self) -> bool:
+        """Since they were noted. This is asked at every step, and so is kept quick."""
+        if self.entries_then is None or self.child_tables != self.children_then:
+            return False
+        entries = self.entries()
+        is_as_long = len(entries) == len(self.entries_then)
+        return is_as_long and all(map(operator.is_, entries, self.entries_then))
 
     def ties_have_changed(self, parameters: dict[str, Tensor]) -> bool:
         if len(set(map(id, parameters.values()))) < len(parameters):
@@ -132,7 +146,7 @@ class Tree:
     def read_again(self) -> tuple[list[str], list[str]]:
         """Returns the names of the layers and parameters that came, and that went."""
         if self.is_only_wrapped():
-            self.take_snapshots()
+            self.take_snapshot()
             return [], []
         parts = self.parts
         owners = self.owners
@@ -188,7 +202,11 @@ class Tree:
         """Let go of the model, though a graph that we hooked may outlive the block."""
         self.homes.clear()
         self.other_homes.clear()
-        self.snapshots.clear()
+        self.child_tables.clear()
+        self.children_then.clear()
+        self.parameter_tables.clear()
+        self.slots_then.clear()
+        self.entries_then = None
         self.by_module.clear()
         for part in self.parts.values():
             del part.module

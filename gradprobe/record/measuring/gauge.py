@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .norms import FULL_PRECISION, LOW, chunks, elements, host_norm, host_norms
+from .norms import FULL_PRECISION, LOW, chunks, elements, host_norm
 
 # Norms on an accelerator are taken in batches of about this many elements.
 DEVICE_CHUNK = 2**24
@@ -48,11 +48,8 @@ class Gauge:
         return self.add_to_batch(tensor, copy=True)
 
     def norms(self, tensors: list[Tensor]) -> list[Reading]:
-        tensors = list(map(elements, tensors))
-        if all(map(on_host, tensors)):
-            return list(map(Reading, host_norms(tensors)))
         readings = []
-        for tensor in tensors:
+        for tensor in map(elements, tensors):
             if on_host(tensor):
                 readings.append(Reading(host_norm(tensor)))
             else:
@@ -71,8 +68,15 @@ class Gauge:
         dtype = torch.promote_types(tensors[0].dtype, torch.float32)
         return self.numbers(torch.stack(_torch.foreach_norm(tensors, dtype=dtype)))
 
+    def number(self, tensor: Tensor) -> Reading:
+        """The one element of a tensor, as it is now."""
+        tensor = elements(tensor)
+        if on_host(tensor):
+            return Reading(float(tensor.item().real))
+        return self.numbers(tensor.clone())[0]
+
     def numbers(self, tensor: Tensor) -> list[Reading]:
-        """The elements of a small tensor."""
+        """The elements of a small tensor, which nobody changes afterwards."""
         readings = [Reading() for _ in range(tensor.numel())]
 
         def fill(values: np.ndarray) -> None:
@@ -84,8 +88,9 @@ class Gauge:
 
     def send(self, tensor: Tensor, receive: Callable[[np.ndarray], None]) -> None:
         """Have ``receive`` called with the flattened elements of a small tensor."""
-        flat = elements(tensor).real.flatten()
-        flat = flat if flat.dtype in FULL_PRECISION else flat.float()
+        flat = elements(tensor).flatten()
+        if flat.dtype not in FULL_PRECISION:
+            flat = flat.real.float()
         if on_host(flat):
             receive(flat.numpy())
         else:

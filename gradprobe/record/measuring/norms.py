@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...inspection.formats import is_dense
-from .. import _torch
 
 # Between these norms, float32 squares neither vanish nor overflow.
 LOW = 1e-12
@@ -46,24 +45,6 @@ def chunks(tensor: Tensor, size: int) -> Iterator[Tensor]:
     length = max(1, size * tensor.size(outermost) // tensor.numel())
     for piece in tensor.split(length, outermost):
         yield from chunks(piece, size)
-
-
-def host_norms(tensors: list[Tensor]) -> list[float]:
-    """One call serves all the ordinary ones, which is much quicker than a call for each."""
-    ordinary = {
-        place: tensor
-        for place, tensor in enumerate(tensors)
-        if tensor.dtype is torch.float32 and tensor.numel() <= HOST_CHUNK
-    }
-    norms = [math.nan] * len(tensors)
-    if ordinary:
-        stacked = torch.stack(_torch.foreach_norm(list(ordinary.values())))
-        for place, norm in zip(ordinary, stacked.tolist()):
-            norms[place] = norm
-    return [
-        norm if LOW < norm < HIGH else host_norm(tensor)
-        for norm, tensor in zip(norms, tensors)
-    ]
 
 
 def host_norm(tensor: Tensor) -> float:

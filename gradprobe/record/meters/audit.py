@@ -74,9 +74,10 @@ class Audit(Meter):
         if self.wants_change():
             used_again = {name: self.spent[name] for name in self.spent if name in used}
             self.gauge.when_final(partial(self.guard, self.report, cycle, used_again))
-        self.spent |= {name: [] for name in used}
         self.updates += 1
         self.passes_since_update = 0
+        if self.wants_change():
+            self.spent |= {name: [] for name in used}
 
     def report(self, cycle: Cycle, used_again: dict[str, list[Reading]]) -> None:
         moved = {name for name, each in cycle.movements.items() if each.moved.value}

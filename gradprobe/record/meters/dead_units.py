@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ...data import Key
 from ..measuring.extents import is_readable
+from ..measuring.norms import elements
 from ..passes import Call
 from .base import Meter, Observed
 
@@ -43,14 +44,14 @@ MARGINS: dict[type, Callable[[Any, Tensor], Tensor]] = {
 
 @dataclass
 class Units:
-    """Where the units are in a layer's output, and which of them were seen alive."""
+    """Where the units are in a layer's output, and which of them passed nothing."""
 
     shape: torch.Size
     axis: int
-    alive: np.ndarray | None = None
+    dead: np.ndarray | None = None
 
     def note_margins(self, margins: np.ndarray) -> None:
-        self.alive = ~(margins <= 0)  # a NaN is not dead
+        self.dead = margins <= 0  # a NaN is not dead
 
     def largest_of_each(self, tensor: Tensor) -> Tensor:
         others = [axis for axis in range(tensor.dim()) if axis != self.axis]
@@ -70,7 +71,7 @@ class DeadUnits(Meter):
         for kind, margin in MARGINS.items():
             if isinstance(module, kind):
                 units = Units(output.shape, self.inherited_axis(output))
-                self.find_alive(units, output.detach(), partial(margin, module))
+                self.find_dead(units, elements(output), partial(margin, module))
                 return units
         axis = unit_axis(module, output)
         if axis is None:
@@ -92,20 +93,20 @@ class DeadUnits(Meter):
             return None
         if gradient.numel() != units.shape.numel():
             return None
-        # It may come in the shape of the output's base.
-        gradient = gradient.detach().reshape(units.shape)
+        if gradient.shape != units.shape:  # it has that of the output's base
+            gradient = elements(gradient).reshape(units.shape)
         seen = Units(units.shape, units.axis)
-        self.find_alive(seen, gradient, torch.abs)
+        self.find_dead(seen, elements(gradient), torch.abs)
         return seen
 
-    def find_alive(
+    def find_dead(
         self, units: Units, tensor: Tensor, margins_of: Callable[[Tensor], Tensor]
     ) -> None:
         # One image or sequence usually wakes every unit, which spares reading the rest.
         if tensor.is_cpu and tensor.dim() > 2 and units.axis > 0:
             margins = units.largest_of_each(margins_of(tensor[:1]))
             self.gauge.send(margins, units.note_margins)
-            if units.alive is not None and units.alive.all():
+            if units.dead is not None and not np.count_nonzero(units.dead):
                 return
         margins = units.largest_of_each(margins_of(tensor))
         self.gauge.send(margins, units.note_margins)
@@ -116,15 +117,15 @@ class DeadUnits(Meter):
                 arrivals = observed.calls.arrivals.get(call, [])
                 notes = [call.notes, *(arrival.notes for _, arrival in arrivals)]
                 for units in (each.get(self) for each in notes):
-                    if units is not None and units.alive is not None:
-                        yield key, units.alive
+                    if units is not None and units.dead is not None:
+                        yield key, units.dead
 
     def combine(self, tallies: list[np.ndarray]) -> float | None:
         """A unit is alive if any micro-batch on any rank saw it so."""
-        if len({len(alive) for alive in tallies}) > 1:
+        if len(set(map(len, tallies))) > 1:
             return None
-        alive = reduce(np.logical_or, tallies)
-        return (len(alive) - int(np.count_nonzero(alive))) / len(alive)
+        dead = reduce(np.logical_and, tallies)
+        return int(np.count_nonzero(dead)) / len(dead)
 
 
 def has_units(tensor: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-HOLDERS = nn.Module, dict, list, tuple, set
+COLLECTIONS = dict, list, tuple, set
 
 
 def unregistered(model: nn.Module) -> dict[str, Tensor]:
@@ -19,15 +19,23 @@ def unregistered(model: nn.Module) -> dict[str, Tensor]:
             if leaf is not None and leaf.requires_grad and id(leaf) not in seen:
                 seen.add(id(leaf))
                 found[name] = leaf
-        elif isinstance(value, HOLDERS) and id(value) not in seen:
+        elif may_hold_tensors(value) and id(value) not in seen:
             seen.add(id(value))
             for inner_name, inner_value in contents(name, value):
                 visit(inner_name, inner_value)
 
     for module_name, module in model.named_modules():
         for name, value in vars(module).items():
-            visit(f"{module_name}.{name}".lstrip("."), value)
+            if may_hold_tensors(value):
+                visit(f"{module_name}.{name}".lstrip("."), value)
     return found
+
+
+def may_hold_tensors(value: object) -> bool:
+    """Most of a module's attributes are empty tables of hooks."""
+    if isinstance(value, COLLECTIONS):
+        return len(value) > 0
+    return isinstance(value, (Tensor, nn.Module))
 
 
 def contents(name: str, value: object) -> Iterator[tuple[str, object]]:

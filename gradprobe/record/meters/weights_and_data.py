@@ -125,11 +125,13 @@ class Fingerprints(Meter):
     # Updates
 
     def update_begins(self, update: Update, optimizer: Optimizer) -> None:
+        if not self.loop.is_near_recorded_step:
+            return
         state: Any = next(filter(None, optimizer.state.values()), {})
         count = state.get("step") if isinstance(state, dict) else None
         counted = None
         if isinstance(count, Tensor):
-            counted = self.gauge.numbers(count.clone())[0]
+            counted = self.gauge.number(count)
         elif isinstance(count, int):
             counted = Reading(count)
         settings = list(settings_of(optimizer))

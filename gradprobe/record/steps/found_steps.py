@@ -66,13 +66,14 @@ class FoundSteps(Observer):
             return
         self.draft.passes.add(backward)
         if backward.reached:
-            self.draft.norms |= self.read_norms(self.loop.cycle.reached)
+            self.draft.stale = {}
+            for name, norm in self.read_norms().items():
+                is_fresh = name in self.loop.cycle.reached
+                (self.draft.norms if is_fresh else self.draft.stale)[name] = norm
             self.draft.norms |= backward.used_up
-            unreached = self.loop.parameters.keys() - self.loop.cycle.reached
-            self.draft.stale = self.read_norms(unreached)
         self.hook_modules()
 
-    def read_norms(self, names: set[str]) -> dict[str, Reading]:
+    def read_norms(self, names: set[str] | None = None) -> dict[str, Reading]:
         return self.loop.read_norms(names, quick=not self.is_recorded)
 
     def update_begins(self, update: Update, optimizer: Optimizer) -> None:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Collection
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,36 +9,26 @@ from .. import _torch
 from ..measuring.norms import elements
 
 
-class Mark(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    version: int
-
-    def is_like(self, other: "Mark") -> bool:
-        return self.tensor() is other.tensor() and self.version == other.version
-
-
 class Marks:
     """Notes each ``.grad`` as it is now, without holding on to it."""
 
-    def __init__(self, parameters: dict[str, Tensor]) -> None:
-        self.marks = {
-            name: Mark(weakref.ref(gradient), _torch.version(gradient))
-            for name, gradient in gradients_of(parameters).items()
-        }
+    def __init__(self, gradients: dict[str, Tensor]) -> None:
+        self.tensors = {name: weakref.ref(each) for name, each in gradients.items()}
+        self.versions = {name: _torch.version(each) for name, each in gradients.items()}
 
     def is_same_tensor(self, name: str, gradient: Tensor) -> bool:
-        return name in self.marks and self.marks[name].tensor() is gradient
+        return name in self.tensors and self.tensors[name]() is gradient
 
     def is_untouched(self, name: str, gradient: Tensor) -> bool:
         if not self.is_same_tensor(name, gradient):
             return False
-        return self.marks[name].version == _torch.version(gradient)
+        return self.versions[name] == _torch.version(gradient)
 
-    def changed_since(self, earlier: "Marks") -> set[str]:
+    def changed_among(self, gradients: dict[str, Tensor]) -> set[str]:
         return {
             name
-            for name, mark in self.marks.items()
-            if name not in earlier.marks or not mark.is_like(earlier.marks[name])
+            for name, gradient in gradients.items()
+            if name not in self.tensors or not self.is_untouched(name, gradient)
         }
 
 
@@ -68,7 +57,7 @@ class Accumulation:
     ) -> None:
         self.parameters = parameters
         self.marks = marks
-        self.names = marks.marks.keys() & reached
+        self.names = marks.tensors.keys() & reached
 
     def was_cleared(self, optimized: set[str], by_hand: bool) -> bool:
         """Parameters that no optimizer holds do not count: nobody may clear those."""

@@ -65,7 +65,7 @@ def first_unsynced(shares: list[Share], parameters: dict[str, Tensor]) -> str | 
 
 
 def total_norm(rows: dict[Key, Gradient]) -> float | None:
-    norms = norms_among([rows[key] for key in rows if key.kind == "parameter"])
+    norms = norms_among([row for key, row in rows.items() if key.kind == "parameter"])
     return math.hypot(*norms) if norms else None
 
 

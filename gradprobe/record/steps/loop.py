@@ -55,7 +55,7 @@ class Observer:
         """The names of the layers and parameters that came and went."""
 
     def loop_calls(self, action: Action, names: set[str], limit: float | None) -> None:
-        """The loop is in a call that concerns these parameters."""
+        """The loop is in a call that concerns these parameters, near a recorded step."""
 
     def wants_change(self) -> bool:
         """Whether to sample the weights for the cycle that is about to begin."""
@@ -93,6 +93,9 @@ class Loop:
         self.lock = threading.RLock()
         #: The thread that trains the model.
         self.thread = threading.get_ident()
+
+        #: If not, whatever serves only a step's table and evidence can be left out.
+        self.is_near_recorded_step = True
 
         self.cycle = Cycle()
         self.running: BackwardPass | None = None
@@ -134,6 +137,8 @@ class Loop:
 
     def refresh_parameters(self) -> None:
         """Not during forward or backward, when FSDP2 puts others in their place."""
+        if self.tree.holds_same_objects():
+            return
         if self.tree.has_changed():
             self.read_model_again()
         parameters = self.tree.parameters()
@@ -142,6 +147,7 @@ class Loop:
             parameters = self.tree.parameters()
         self.parameters = parameters
         self.names_by_id = dict(zip(map(id, parameters.values()), parameters))
+        self.tree.note_objects()
 
     def read_model_again(self) -> None:
         added, removed = self.tree.read_again()
@@ -161,7 +167,9 @@ class Loop:
         self.optimizers[optimizer] = names
         self.optimized |= names
 
-    def read_norms(self, names: set[str], quick: bool = False) -> dict[str, Reading]:
+    def read_norms(
+        self, names: set[str] | None, quick: bool = False
+    ) -> dict[str, Reading]:
         """Of those that have a gradient. It is empty once this has been switched off."""
         gradients = gradients_of(self.parameters, names)
         if not gradients:
@@ -172,7 +180,7 @@ class Loop:
     def note_call(
         self, action: Action, names: set[str], limit: float | None = None
     ) -> None:
-        if names:
+        if names and self.is_near_recorded_step:
             self.observers.tell(Observer.loop_calls, action, names, limit)
 
     # Threads
@@ -215,7 +223,7 @@ class Loop:
             self.sample_weights()
         backward = BackwardPass(request.selective, is_repeat=is_repeat)
         self.read_loss_and_scale(backward, request)
-        self.marks_before_pass = Marks(self.parameters)
+        self.marks_before_pass = Marks(gradients_of(self.parameters))
         self.unscaled_names = set()
         self.observers.tell(Observer.pass_begins, backward, request)
         self.running = backward
@@ -225,12 +233,12 @@ class Loop:
         if backward is None:
             return
         self.refresh_parameters()
-        marks = Marks(self.parameters)
-        backward.reached = self.reached_by(backward, marks)
+        gradients = gradients_of(self.parameters)
+        backward.reached = self.reached_by(backward, gradients)
         if backward.reached and not backward.is_repeat:
             self.last_reached = backward.reached
             self.note_call(Action.BACKWARD, backward.reached)
-            self.add_to_cycle(backward, marks)
+            self.add_to_cycle(backward, Marks(gradients))
         self.observers.tell(Observer.pass_ended, backward)
         if backward.used_up:
             self.end_cycle_if_all_updated()
@@ -238,10 +246,12 @@ class Loop:
     def backward_failed(self) -> None:
         self.running = None
 
-    def reached_by(self, backward: BackwardPass, marks: Marks) -> set[str]:
+    def reached_by(
+        self, backward: BackwardPass, gradients: dict[str, Tensor]
+    ) -> set[str]:
         if is_sharded(self.parameters):  # FSDP2 adds to a shard and leaves no mark
             return {name for name, p in self.parameters.items() if p.requires_grad}
-        return marks.changed_since(self.marks_before_pass).union(backward.used_up)
+        return self.marks_before_pass.changed_among(gradients).union(backward.used_up)
 
     def add_to_cycle(self, backward: BackwardPass, marks: Marks) -> None:
         self.cycle.pass_count += 1
@@ -253,10 +263,10 @@ class Loop:
             self.updating.backward_passes += 1
 
     def read_loss_and_scale(self, backward: BackwardPass, request: Request) -> None:
-        for loss in request.losses:
-            backward.losses += self.gauge.numbers(loss.detach().clone())
-        on_device = [*request.losses, *self.parameters.values()]
-        if self.scaler and self.scaler.is_enabled() and on_device:
+        backward.losses = list(map(self.gauge.number, request.losses))
+        if not (self.scaler and self.scaler.is_enabled()):
+            return
+        if on_device := [*request.losses, *self.parameters.values()]:
             scale = scale_of(self.scaler, on_device[0].device)
             (backward.scale,) = self.gauge.numbers(scale)
 
@@ -377,7 +387,7 @@ class Loop:
             if rate is None or not self.names_in(group["params"]):
                 continue
             if isinstance(rate, Tensor):
-                rates += self.gauge.numbers(rate.detach().clone())
+                rates.append(self.gauge.number(rate))
             else:
                 rates.append(Reading(float(rate)))
         return rates
@@ -397,6 +407,8 @@ class Loop:
                 (self.cycle.norm_at_clip,) = self.gauge.numbers(clip.total_norm)
 
     def clears(self, owner: Optimizer | nn.Module) -> None:
+        if not self.is_near_recorded_step:
+            return
         if isinstance(owner, nn.Module):
             self.note_call(Action.CLEAR, self.names_in(owner.parameters()))
         else:
