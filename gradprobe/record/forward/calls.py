@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ...data import Key
 from ..passes import Arrival, BackwardPass, Call, ForwardPass
@@ -29,7 +30,11 @@ class Calls:
     are_unknown: bool = False
 
     def by_key(self) -> dict[Key, list[Call]]:
-        """The layers' calls, in forward order."""
+        """The layers' calls, in forward order. Several meters ask."""
+        return self._by_key
+
+    @cached_property
+    def _by_key(self) -> dict[Key, list[Call]]:
         return {
             Key("output", part.name, number): calls
             for (part, number), calls in self.by_place.items()
