@@ -235,7 +235,16 @@ class Case:
         part.by_kind = self.by_kind  # many events are noted only when they change
         return part
 
+    @cached_property
+    def never_in_turn(self) -> list[str]:
+        """Parameters whose optimizer steps only where ``every=`` passes over."""
+        ever_rests = (self.statuses == Status.RESTING).any(axis=0)
+        resting = {key.name for key, rests in zip(self.keys, ever_rests) if rests}
+        return [name for name in self.facts.reached_unrecorded if name in resting]
+
     def steps_that_train(self, parameter: str) -> list[Step]:
+        if parameter in self.never_in_turn:
+            return []
         for layers, turn in self.turns.items():
             if self.owner(parameter) in layers:
                 return turn.steps

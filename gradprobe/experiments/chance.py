@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from .holdings import holdings_of
+
 GENERATORS = (
     torch.Generator,
     random.Random,
@@ -22,8 +24,7 @@ def generators_of(model: nn.Module) -> list[Any]:
     devices = dict.fromkeys(
         each.device for each in [*model.parameters(), *model.buffers()]
     )
-    held = [value for module in model.modules() for value in vars(module).values()]
-    own = [value for value in held if isinstance(value, GENERATORS)]
+    own = [each for each in holdings_of(model) if isinstance(each, GENERATORS)]
     accelerators = list(filter(has_generator, devices))
     return [random, np.random, torch.default_generator, *accelerators, *own]
 

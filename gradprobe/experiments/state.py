@@ -1,16 +1,17 @@
 """Keep what a step may change, and put it back."""
 
-import copy
-from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..inspection.formats import is_dense
 from .chance import RandomState, generators_of
+from .holdings import CONTAINERS, SavedContainer, holdings_of
 
 
 @contextmanager
@@ -18,43 +19,43 @@ def preserved(*models: nn.Module, generators: Iterable[Any] = ()) -> Iterator["S
     """Leave the models and the random state as they were, even after an exception.
 
     Inside the block every ``.grad`` starts as None, so that no step adds to the
-    user's own. The cost is one copy of the weights and buffers.
+    user's own. The cost is one copy of the tensors that the models hold.
 
     :param generators: any besides the global ones and the models' own.
     """
     together = nn.ModuleList(models)
     state = State(together, generators)
-    gradients = SavedGradients(together)
-    try:
+    with ExitStack() as cleanup:
+        cleanup.callback(SavedGradients(together, state.tensors).restore)
+        cleanup.callback(state.restore)
         state.restore()
         yield state
-    finally:
-        state.restore()
-        gradients.restore()
 
 
 class State:
     """Weights, buffers, dtypes, modes, attributes and the random state."""
 
     def __init__(self, model: nn.Module, generators: Iterable[Any]) -> None:
-        self._saved_modules = [SavedModule(module) for module in model.modules()]
-        tensors = {
-            id(each): each for saved in self._saved_modules for each in saved.tensors()
-        }
-        self._tensors = [SavedTensor(tensor) for tensor in tensors.values()]
-        self._random = RandomState([*generators_of(model), *generators])
+        modules = [SavedModule(module) for module in model.modules()]
+        held = holdings_of(model)
+        tensors = [*model.parameters(), *model.buffers(), *filter(is_plain_leaf, held)]
+        self.tensors = list({id(tensor): tensor for tensor in tensors}.values())
+        self._saved: list[Any] = [
+            *(SavedContainer(each) for each in held if isinstance(each, CONTAINERS)),
+            *modules,
+            *map(SavedTensor, self.tensors),
+            *map(SavedArray, filter(is_writable_array, held)),
+            RandomState([*generators_of(model), *generators]),
+        ]
 
     def restore(self) -> None:
         """Go back to the start of the block, where every ``.grad`` is None."""
-        for module in self._saved_modules:
-            module.restore()
-        for tensor in self._tensors:
-            tensor.restore()
-        self._random.restore()
+        for saved in self._saved:
+            saved.restore()
 
 
 class SavedModule:
-    """Which object each of a module's names stands for, and what its lists and dicts hold."""
+    """What TorchScript keeps outside of a module's attributes."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -65,30 +66,8 @@ class SavedModule:
                 f"The model has a {type(module).__name__} with no weights yet. "
                 "Run one forward pass first."
             )
-        self.attributes = dict(vars(module))
-        self.containers = [
-            (each, copy.copy(each) if each else ())
-            for each in self.attributes.values()
-            if isinstance(each, list | dict | set | deque)
-        ]
-
-    def tensors(self) -> list[Tensor]:
-        plain = [
-            value
-            for value in self.attributes.values()
-            if type(value) is Tensor and value.is_leaf and not value.requires_grad
-        ]
-        return [*self.registered.values(), *plain]
 
     def restore(self) -> None:
-        # DDP's attributes mirror its reducer, which cannot be turned back.
-        if not isinstance(self.module, DistributedDataParallel):
-            vars(self.module).clear()
-            vars(self.module).update(self.attributes)
-            for container, contents in self.containers:
-                if container or contents:
-                    refill(container, contents)
-        # TorchScript keeps these outside of Python.
         now = registered_tensors(self.module)
         for name, tensor in self.registered.items():
             if now.get(name) is not tensor:
@@ -103,20 +82,22 @@ def registered_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(parameters), **dict(buffers)}
 
 
-def refill(container: Any, contents: Any) -> None:
-    """One that is as it was is left alone, since torch may be going through it."""
-    if identities(container) == identities(contents):
-        return
-    container.clear()
-    if isinstance(container, list | deque):
-        container.extend(contents)
-    else:
-        container.update(contents)
+def is_plain_leaf(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    return is_plain and value.is_leaf and not value.is_nested
 
 
-def identities(container: Any) -> list[int]:
-    values = container.values() if isinstance(container, dict) else ()
-    return list(map(id, [*container, *values]))
+def is_writable_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.flags.writeable
+
+
+class SavedArray:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.values = array.copy()
+
+    def restore(self) -> None:
+        np.copyto(self.array, self.values)
 
 
 class SavedTensor:
@@ -133,11 +114,16 @@ class SavedTensor:
             self.tensor.grad = None
         if self.tensor.is_inference():  # it cannot have been written to
             return
-        if not is_expanded(self.memory):
+        if not (is_expanded(self.memory) or self.is_unchanged_data()):
             self.memory.copy_(self.values)
         self.tensor.data = self.memory  # undoes a change of dtype, device or layout
         if self.tensor.is_leaf:
             self.tensor.requires_grad_(self.requires_grad)
+
+    def is_unchanged_data(self) -> bool:
+        """It may be mapped from a read-only file, where a write would crash."""
+        is_data = type(self.tensor) is Tensor and self.memory.is_cpu
+        return is_data and is_dense(self.memory) and self.memory.equal(self.values)
 
 
 def is_expanded(tensor: Tensor) -> bool:
@@ -151,8 +137,7 @@ def is_expanded(tensor: Tensor) -> bool:
 class SavedGradients:
     """The user's own ``.grad`` tensors, set aside."""
 
-    def __init__(self, model: nn.Module) -> None:
-        tensors = [*model.parameters(), *model.buffers()]
+    def __init__(self, model: nn.Module, tensors: list[Tensor]) -> None:
         self.gradients = [(each, each.grad) for each in tensors if each.is_leaf]
         # These are views of DDP's buckets, which the next backward pass overwrites.
         self.overwritten = [

@@ -1,25 +1,27 @@
-"""Finds and replaces the tensors in tuples, lists, dicts and dataclasses."""
+"""Finds and replaces the tensors in tuples, lists, mappings and dataclasses."""
 
 import copy
 import dataclasses
-from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 
 def items_of(value: Any) -> dict[Any, Any]:
-    """Other mappings stay shut: reading a lazy configuration runs the user's code."""
     if isinstance(value, dict):
         return value
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
-    if isinstance(value, UserDict):  # as from a tokenizer
-        return value.data
+    if isinstance(value, MappingProxyType):
+        return dict(value)
     if dataclasses.is_dataclass(type(value)):
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name, None) for name in names}
+    # By its attributes: asking a lazy configuration for an item runs the user's code.
+    if isinstance(value, Mapping | SimpleNamespace):
+        return getattr(value, "__dict__", {})
     return {}
 
 
@@ -27,33 +29,43 @@ def with_items(container: Any, items: dict[Any, Any]) -> Any:
     if isinstance(container, tuple):
         make = getattr(container, "_make", type(container))  # as for a named tuple
         return make(items.values())
+    if isinstance(container, MappingProxyType):
+        return MappingProxyType(items)
     container = copy.copy(container)
     for key, item in items.items():
-        if isinstance(container, dict | UserDict | list):
+        if isinstance(container, dict | list):
             container[key] = item
         else:
-            object.__setattr__(container, key, item)  # the dataclass may be frozen
+            object.__setattr__(container, key, item)  # a dataclass may be frozen
     return container
 
 
-def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Apply ``change`` within containers, copying only those that it alters."""
+def map_tensors(
+    value: Any, change: Callable[[Tensor], Tensor], outer: tuple[int, ...] = ()
+) -> Any:
+    """Apply ``change`` within containers, copying only those that it alters.
+
+    ``outer`` has the ids of the containers around it, since one may hold itself.
+    """
     if isinstance(value, Tensor):
         return change(value)
-    old = items_of(value)
-    new = {key: map_tensors(item, change) for key, item in old.items()}
+    old = {} if id(value) in outer else items_of(value)
+    outer = *outer, id(value)
+    new = {key: map_tensors(item, change, outer) for key, item in old.items()}
     if all(new[key] is item for key, item in old.items()):
         return value
     return with_items(value, new)
 
 
-def each_tensor(value: Any, skipped: type | tuple = ()) -> Iterator[Tensor]:
+def each_tensor(
+    value: Any, skipped: type | tuple = (), outer: tuple[int, ...] = ()
+) -> Iterator[Tensor]:
     """One that stands in two places comes twice. ``skipped`` containers stay shut."""
     if isinstance(value, Tensor):
         yield value
-    elif not isinstance(value, skipped):
+    elif id(value) not in outer and not isinstance(value, skipped):
         for item in items_of(value).values():
-            yield from each_tensor(item, skipped)
+            yield from each_tensor(item, skipped, (*outer, id(value)))
 
 
 def tensors_in(value: Any, skipped: type | tuple = ()) -> list[Tensor]:
@@ -61,3 +73,15 @@ def tensors_in(value: Any, skipped: type | tuple = ()) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return list({id(each): each for each in each_tensor(value, skipped)}.values())
+
+
+def mutable_containers_in(value: Any) -> set[int]:
+    """Their ids."""
+    found: dict[int, Any] = {}
+    waiting = [value]
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in found and (items := items_of(each)):
+            found[id(each)] = each
+            waiting += items.values()
+    return {key for key, each in found.items() if not isinstance(each, tuple)}

@@ -1,5 +1,6 @@
 """Torch's functions, as a ``TorchFunctionMode`` sees them: their names and their habits."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -32,7 +33,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def plain_name(name: str) -> str:
     """The word for it in a message."""
-    word = name.strip("_")
+    word = re.sub(r"^(linalg|fft|special)_", r"\1.", name.strip("_"))
     return OPERATORS.get(word, word)
 
 

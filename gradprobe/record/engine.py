@@ -127,6 +127,7 @@ class Engine(Observer):
         self.note_switched_off(measurement, reason)
         self.capture.guard.is_on = False
         self.gauge.drop_all()
+        self.loop.drop_marks()
         self.ranks.leave()
         self.hook_modules(False)
         MODULE_HOOKS.leave(self.wrapper_finder)

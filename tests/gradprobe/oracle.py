@@ -142,7 +142,7 @@ def process_state():
         "functions": [torch.autograd.backward, torch.cond, torch.while_loop],
         "clearing": [nn.Module.zero_grad, torch.optim.Optimizer.zero_grad],
         "clipping": [dict(vars(nn.utils)), dict(vars(nn.utils.clip_grad))],
-        "others": [torch.export.export, Join.__exit__],
+        "others": [torch.export.export, Join.__exit__, torch.utils.swap_tensors],
         "scaler": dict(vars(torch.amp.GradScaler)),
         "filters": [
             entry for entry in warnings.filters if "global hooks" in str(entry)

@@ -44,6 +44,10 @@ def new_bias(model):
     model[2].bias = nn.Parameter(torch.ones(4))
 
 
+def dropped_bias(model):
+    model[0].bias = None
+
+
 def tied(model):
     model[2].weight = model[0].weight
 
@@ -57,7 +61,14 @@ def weight_norm(model):
     nn.utils.parametrizations.weight_norm(model[0])
 
 
-CHANGES = [new_head, adapter, deleted_layer, new_activation, new_bias, tied, pruned]
+def reloaded(model):
+    model.load_state_dict(network().state_dict(), assign=True)
+
+
+CHANGES = [
+    *(new_head, adapter, deleted_layer, new_activation),
+    *(new_bias, dropped_bias, tied, pruned),
+]
 
 
 def train(model, recorder, steps):
@@ -90,7 +101,7 @@ def test_the_next_step_has_the_new_models_rows(change, steps_before, tool):
     assert not [str(each) for each in findings if each.severity == "problem"]
 
 
-@pytest.mark.parametrize("change", [*CHANGES, weight_norm])
+@pytest.mark.parametrize("change", [*CHANGES, weight_norm, reloaded])
 def test_a_change_between_recorded_steps(change):
     model = network()
     with gradprobe.watch(model, every=5) as recorder:
@@ -98,6 +109,25 @@ def test_a_change_between_recorded_steps(change):
         change(model)
         totals += train(model, recorder, 5)
     found = [moment["norm"] for moment in recorder.history.timeline()]
+    assert found == pytest.approx(totals, rel=1e-5)
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("change", [dropped_bias, deleted_layer])
+def test_a_step_whose_end_shows_late_keeps_what_is_then_removed(change, every):
+    model = network()
+    # The other gradients go unused, so a second optimizer might yet follow.
+    optimizer = torch.optim.SGD(model[4].parameters(), 0.05)
+    totals = []
+    with gradprobe.watch(model, every=every, warn=False) as recorder:
+        for step in range(5):
+            model.zero_grad()
+            if step == 3:
+                change(model)
+            squares(model, X).backward()
+            totals.append(total_norm(model))
+            optimizer.step()
+    found = [step.norm for step in recorder.history.all_steps]
     assert found == pytest.approx(totals, rel=1e-5)
 
 

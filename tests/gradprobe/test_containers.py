@@ -1,8 +1,9 @@
 """Watching, checking and comparing look into the same containers."""
 
 import dataclasses
-from collections import OrderedDict, UserDict, namedtuple
+from collections import ChainMap, OrderedDict, UserDict, namedtuple
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -28,6 +29,8 @@ class Frozen:
         lambda first, second: [first, [second]],
         lambda first, second: OrderedDict(first=first, second=second),
         lambda first, second: UserDict(first=first, second=second),
+        lambda first, second: ChainMap({"first": first}, {"second": second}),
+        lambda first, second: MappingProxyType({"first": first, "second": second}),
         Pair,
         Frozen,
     ],
@@ -40,6 +43,13 @@ def test_tensors_are_replaced_in_a_copy(make):
     assert [each.item() for each in each_tensor(doubled)] == [2, 2]
     assert [each.item() for each in tensors_in(container)] == [1]
     assert map_tensors(container, lambda tensor: tensor) is container
+
+
+def test_a_container_may_hold_itself():
+    batch = {"x": torch.ones(1)}
+    batch["batch"] = batch
+    assert len(list(each_tensor(batch))) == 1
+    assert map_tensors(batch, torch.neg)["x"] == -1
 
 
 class Settings(Mapping):

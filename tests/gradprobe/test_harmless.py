@@ -5,14 +5,15 @@ import copy
 import gc
 import io
 import weakref
+from collections import UserDict
 
 import pytest
 import torch
 from torch import nn
 
-from gradprobe import Recorder
+from gradprobe import Recorder, watch
 
-from .oracle import mlp, process_state, squares
+from .oracle import mlp, process_state, squares, total_norm
 
 
 def hooks(*owners):
@@ -176,3 +177,46 @@ def test_no_backward_ever_seen(forward):
     with pytest.warns(UserWarning, match="No backward pass"), Recorder(model := mlp()):
         if forward:
             model(torch.randn(5, 4))
+
+
+class Stage(nn.Linear):
+    """Adds its result to the batch that it is given."""
+
+    def forward(self, batch):
+        batch[f"hidden {len(batch)}"] = super().forward(batch["x"])
+        return batch
+
+
+@pytest.mark.parametrize("container", [dict, UserDict])
+def test_a_container_that_the_loop_also_holds_is_not_copied(container):
+    model = nn.Sequential(Stage(4, 4), Stage(4, 4), Stage(4, 4))
+    batch = container(x=torch.randn(3, 4))
+    with Recorder(model) as recorder:
+        assert model(batch) is batch
+        sum(batch[f"hidden {number}"].sum() for number in (1, 2, 3)).backward()
+    rows = [row for row in recorder.history.rows() if row["kind"] == "output"]
+    assert [row["status"] for row in rows] == ["ok", *2 * ["could not be observed"]]
+
+
+@pytest.fixture
+def swapping():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.usefixtures("swapping")
+def test_a_conversion_may_swap_the_gradients_in_the_block_and_after_it():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    totals = []
+    with watch(model) as watcher:
+        for dtype in [torch.float32, torch.float64, torch.float32]:
+            model.to(dtype)
+            optimizer.zero_grad(set_to_none=False)
+            squares(model, torch.randn(3, 4, dtype=dtype)).backward()
+            totals.append(total_norm(model))
+            optimizer.step()
+    model.double()
+    found = [step.norm for step in watcher.history.all_steps]
+    assert found == pytest.approx(totals, rel=1e-5)

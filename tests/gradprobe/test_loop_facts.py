@@ -55,6 +55,18 @@ def test_the_calls_are_noted_once_with_their_lines_and_limits(tmp_path):
     assert {(step.clip_limit, step.lr) for step in history.all_steps} == {(0.125, 0.25)}
 
 
+@pytest.mark.parametrize("every", [2, 3, 7])
+@pytest.mark.parametrize(
+    "order", [USUAL, ["backward", "update", "clear"], [*USUAL, "clip norm"]]
+)
+def test_a_recorded_step_has_all_its_calls_whatever_is_passed_over(order, every):
+    def last_calls(every):
+        history = run(mlp(), order, steps=15, every=every)
+        return list(events(history, LoopOrder).values())[-1].calls
+
+    assert last_calls(every) == last_calls(1)
+
+
 def test_a_step_says_whether_its_clip_bit():
     history = run(mlp(), ["clear", "backward", "clip norm", "update"], steps=12)
     clipped = [step.clipped for step in history.all_steps]

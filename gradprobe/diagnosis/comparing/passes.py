@@ -57,7 +57,14 @@ class Passes(Stages):
 
     def is_forward_identical(self, index: int) -> bool:
         drift = self.drift
-        return drift.loss[index] == 0 and largest(drift.activations[index]) == 0
+        if drift.loss[index] != 0:
+            return False
+        activations = largest(drift.activations[index])
+        if np.isnan(
+            activations
+        ):  # every= passed over it, so the steps before must tell
+            return index > 0 and not (drift.gradient[:index] != 0).any()
+        return activations == 0
 
     def first_layer_going_forward(self, index: int) -> Key | None:
         drift = self.drift
@@ -123,6 +130,12 @@ class Passes(Stages):
         before = "No difference is seen up to the loss."
         if math.isnan(drift.loss[index]):
             before = "The losses could not be compared, so the cause may lie earlier."
+        if any(step.table is None for step in self.steps(index)):
+            return Parting(
+                "backward",
+                f"{before} That step was not recorded in both, so no layer can be named.",
+                "Look at zero_grad, or record both with every=1 to tell.",
+            )
         if not names:
             where = (
                 f"the gradients of {listed(parameters)}" if parameters else "the norm"

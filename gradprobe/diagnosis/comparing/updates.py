@@ -34,6 +34,8 @@ class Updates(Stages):
                 advice = "Save the scheduler's state_dict, and load it after making it."
             seen = f"The learning rate is {in_words(first)} against {in_words(second)}."
             yield Parting("rate", seen, advice, lost="the schedule")
+        if clipping := self.other_clipping(index):
+            yield clipping
         if index == 0 and (memory := self.memory_lost_between_records()):
             yield lost_moments(memory)
         shares = self.drift.updates[index]
@@ -47,6 +49,16 @@ class Updates(Stages):
                 values = f"{in_words(ours[name])} against {in_words(theirs[name])}"
                 seen = f"The optimizer's {name} is {values}."
                 yield Parting("update", seen, "Give both optimizers the same settings.")
+
+    def other_clipping(self, index: int) -> Parting | None:
+        steps = self.steps(index)
+        first, second = (step.clip_limit for step in steps)
+        if first is None or second is None or are_close([first], [second]):
+            return None
+        if not any(step.clipped for step in steps):
+            return None
+        seen = f"The gradient's norm is clipped to {first:.7g} against {second:.7g}."
+        return Parting("update", seen, "Give both runs the same clipping.")
 
     def memory_lost_between_records(self) -> str | None:
         """``every=`` may pass over the step at which the other run resumes."""

@@ -43,6 +43,28 @@ class Unobserved(Rule):
             )
 
 
+class PassedOver(Rule):
+    """Always a note. Optimizers take turns, as a GAN's do, and ``every=`` passes over all the
+    turns of one. With two that alternate, any even number does that.
+    """
+
+    kind = "passed-over"
+    group = Group.UNMEASURED
+    standing = Standing(95)
+    example = ""  # the reference's program records every step
+
+    def check(self, case: Case) -> Iterator[Claim]:
+        if layers := case.owners(case.never_in_turn):
+            yield Claim(
+                f"The optimizer of {listed(layers)} stepped only at steps that every= passed "
+                "over, so most faults there would be missed.",
+                "Each optimizer's turn counts as a step. Choose an every= that shares no "
+                "factor with the number of turns in a round, such as 1 or 19.",
+                layers,
+                is_problem=False,
+            )
+
+
 class SwitchedOff(Rule):
     """Always a note. One of gradprobe's own measurements failed, as when memory runs out,
     and was switched off. Training went on, but a fault that only this measurement shows

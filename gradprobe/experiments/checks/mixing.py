@@ -211,12 +211,12 @@ def likely_purpose(
     if is_clean(Probe(subject, setting), axis):
         return (
             "This stops in eval(), as it should for mixup or a BatchNorm that is "
-            "written by hand. If you meant neither, look at that line."
+            "written by hand. If you meant neither, it is a fault."
         )
     if origin and origin.module and keeps_statistics(quick, axis, origin.module):
         return (
             "That layer keeps statistics of each batch, as a quantizer's "
-            "observer does on purpose. If you did not mean that, look at that line."
+            "observer does on purpose. If you did not mean that, it is a fault."
         )
     return ""
 

@@ -68,6 +68,7 @@ def in_eval(subject: Subject) -> Iterator[None]:
 
 
 def find_noise(probe: Probe) -> Noise | None:
+    probe.require_repeatable()
     subject = probe.subject
     inputs_seen: list[Tensor] = []
     states_seen: list[RandomState] = []

@@ -216,7 +216,8 @@ class Trial:
             remarks.append(
                 f"At exactly these weights they differ by {portion(whole.share(as_given))}, "
                 "which ends when the weights move by a rounding error. Some value sits on "
-                "a kink, such as a ReLU's zero or a tie for a maximum."
+                "a kink, such as a ReLU's zero or a tie for a maximum, or else the first "
+                "run of a step fills a cache."
             )
         for index, label in enumerate(LABELS):
             if names := self.gradients.missing_from(index):

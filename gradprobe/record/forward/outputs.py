@@ -5,17 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ...inspection.containers import map_tensors
+from ...inspection.containers import map_tensors, mutable_containers_in
 from ...inspection.formats import is_dense
 from .. import _torch
 from ..passes import Call, Receiver
 from .views import BorrowedView, OwnView, is_all_of
 
+PASSES_ON = "it passes a tensor on, in a container that it was given or keeps"
+
 
 class OutputHooks:
     """The call made the autograd nodes from ``first_node_number`` on."""
 
-    __slots__ = ("borrowed", "call", "first_node_number", "receiver")
+    __slots__ = ("borrowed", "call", "first_node_number", "may_replace", "receiver")
 
     def __init__(self, call: Call, receiver: Receiver, first_node_number: int) -> None:
         self.call = call
@@ -23,11 +25,16 @@ class OutputHooks:
         self.first_node_number = first_node_number
         #: Views of memory that the layer did not make, each with that memory's node.
         self.borrowed: list[tuple[BorrowedView, Any]] = []
+        self.may_replace = True
 
-    def attach(self, output: Any) -> Any:
+    def attach(self, output: Any, args: tuple) -> Any:
         """Hook an output, and return it or what stands for it."""
         if isinstance(output, Tensor):
             return self.attach_to_tensor(output, 0)
+        # A tensor is replaced in a copy of its container, which other holders would not see.
+        if containers := mutable_containers_in(output):
+            elsewhere = mutable_containers_in((args, vars(self.call.part.module)))
+            self.may_replace = containers.isdisjoint(elsewhere)
         hooked: dict[int, Tensor] = {}
 
         def attach_once(tensor: Tensor) -> Tensor:
@@ -75,6 +82,9 @@ class OutputHooks:
         if is_whole or not self.made_here(tensor):
             if not is_dense(tensor):
                 self.call.obstacle = "it returns its sparse or nested input"
+                return tensor
+            if not self.may_replace:
+                self.call.obstacle = PASSES_ON
                 return tensor
             # A new view separates this use of the tensor from all others.
             tensor = tensor.view_as(tensor)

@@ -72,7 +72,11 @@ class Audit(Meter):
             return
         used = cycle.updated & cycle.reached
         if self.wants_change():
-            used_again = {name: self.spent[name] for name in self.spent if name in used}
+            # A parameter with no movement was replaced, and the old one kept its gradient.
+            lasting = used & cycle.movements.keys()
+            used_again = {
+                name: self.spent[name] for name in self.spent if name in lasting
+            }
             self.gauge.when_final(partial(self.guard, self.report, cycle, used_again))
         self.updates += 1
         self.passes_since_update = 0

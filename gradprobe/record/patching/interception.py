@@ -1,6 +1,7 @@
 """Tells each ``Loop`` of the calls that training loops make, anywhere in the process."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ def install(patches: Shared) -> None:
     patches.wrap_unless_compiled(*_torch.CLIPS_BY_NORM, clip_by_norm)
     patches.wrap_unless_compiled(nn.utils, "clip_grads_with_norm_", clip_by_norm)
     patches.wrap_unless_compiled(nn.utils, "clip_grad_value_", clip_by_value)
+    patches.wrap_unless_compiled(torch.utils, "swap_tensors", swap_tensors)
     # Global hooks see the real optimizer inside a framework's wrapper.
     before = torch.compiler.disable(before_update)
     after = torch.compiler.disable(after_update)
@@ -109,6 +111,12 @@ def after_update(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
 def zero_grad(original: Callable, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     tell_all(Loop.clears, owner)
     return original(owner, *args, **kwargs)
+
+
+def swap_tensors(original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    if any(map(weakref.getweakrefcount, [*args, *kwargs.values()])):
+        tell_all(Loop.drop_marks)
+    return original(*args, **kwargs)
 
 
 def clip_by_norm(

@@ -57,7 +57,7 @@ class Accumulation:
     ) -> None:
         self.parameters = parameters
         self.marks = marks
-        self.names = marks.tensors.keys() & reached
+        self.names = marks.versions.keys() & reached
 
     def was_cleared(self, optimized: set[str], by_hand: bool) -> bool:
         """Parameters that no optimizer holds do not count: nobody may clear those."""

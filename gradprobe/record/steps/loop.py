@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -99,6 +99,7 @@ class Loop:
 
         self.cycle = Cycle()
         self.running: BackwardPass | None = None
+        self.live_marks: WeakSet[Marks] = WeakSet()
         self.marks_before_pass = Marks({})
         self.accumulation = Accumulation({}, Marks({}), set())
         self.last_reached: set[str] = set()
@@ -121,6 +122,7 @@ class Loop:
         self.refresh_parameters()
 
     def release(self) -> None:
+        self.drop_marks()
         self.observers = Audience([])
         self.parameters = {}
         self.cycle = Cycle()
@@ -132,8 +134,11 @@ class Loop:
 
     def follow_model(self) -> None:
         """Take in any layers and parameters that have come or gone."""
-        if self.tree.has_changed():
-            self.refresh_parameters()
+        if not self.tree.has_changed():
+            return
+        if self.updating is None:  # a step that is over belongs to the model as it was
+            self.guard(self.settle)
+        self.refresh_parameters()
 
     def refresh_parameters(self) -> None:
         """Not during forward or backward, when FSDP2 puts others in their place."""
@@ -176,6 +181,16 @@ class Loop:
             return {}
         read = self.gauge.quick_norms if quick else self.gauge.norms
         return dict(zip(gradients, self.norms_guard(read, [*gradients.values()]) or []))
+
+    def mark(self, gradients: dict[str, Tensor]) -> Marks:
+        marks = Marks(gradients)
+        self.live_marks.add(marks)
+        return marks
+
+    def drop_marks(self) -> None:
+        """``model.to`` may swap each ``.grad``, which torch refuses under a weak reference."""
+        for marks in self.live_marks:
+            marks.tensors.clear()
 
     def note_call(
         self, action: Action, names: set[str], limit: float | None = None
@@ -223,7 +238,7 @@ class Loop:
             self.sample_weights()
         backward = BackwardPass(request.selective, is_repeat=is_repeat)
         self.read_loss_and_scale(backward, request)
-        self.marks_before_pass = Marks(gradients_of(self.parameters))
+        self.marks_before_pass = self.mark(gradients_of(self.parameters))
         self.unscaled_names = set()
         self.observers.tell(Observer.pass_begins, backward, request)
         self.running = backward
@@ -238,7 +253,7 @@ class Loop:
         if backward.reached and not backward.is_repeat:
             self.last_reached = backward.reached
             self.note_call(Action.BACKWARD, backward.reached)
-            self.add_to_cycle(backward, Marks(gradients))
+            self.add_to_cycle(backward, self.mark(gradients))
         self.observers.tell(Observer.pass_ended, backward)
         if backward.used_up:
             self.end_cycle_if_all_updated()

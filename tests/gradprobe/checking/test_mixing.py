@@ -173,3 +173,13 @@ def test_a_layer_that_keeps_statistics_of_the_batch_is_a_note(keeps_peak, severi
     assert only(check(around(ScaledByPeak(keeps_peak))), "mixing", severity).names == [
         "1"
     ]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_the_reader_of_untraced_code_is_not_blamed_for_it():
+    if not hasattr(torch.jit, "CompilationUnit"):
+        pytest.skip("this torch has dropped TorchScript")
+    script = torch.jit.CompilationUnit("def mix(x):\n    return x.softmax(0)\n")
+    finding = only(check(around(lambda x: 2 * script.mix(x))), "mixing")
+    assert "cannot be traced" in finding.message
+    assert finding.line is None

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -64,3 +65,10 @@ def test_the_step_may_add_noise_and_switch_to_training():
 def test_sampling_from_the_models_own_distribution_is_a_note(sample, operation):
     note = only(check(around(sample)), "random-in-eval", "note")
     assert f"at {operation} (" in note.message
+
+
+def test_a_state_that_is_not_put_back_is_not_called_random():
+    calls = itertools.count()
+    findings = check(around(lambda x: x + next(calls)))
+    assert {finding.kind for finding in findings} == {"not-checked"}
+    assert any("random in eval()" in finding.message for finding in findings)

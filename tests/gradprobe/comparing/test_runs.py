@@ -313,3 +313,27 @@ def test_what_is_no_history_is_refused(training):
         compare_runs("a.jsonl", "b.jsonl")
     with pytest.raises(ValueError, match="empty"):
         compare_runs(History(), History())
+
+
+def run_with_one_odd_step(seed, every, clears=True, limit=0.01):
+    torch.manual_seed(seed)
+    model = network()
+    optimizer = adam(model.parameters())
+    with gradprobe.watch(model, every=every, warn=False) as watcher:
+        for step in range(12):
+            if clears or step != 7:
+                optimizer.zero_grad()
+            model(torch.randn(16, 8)).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), limit if step == 7 else 0.01)
+            optimizer.step()
+    return watcher.history
+
+
+@pytest.mark.parametrize("every", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("fault", "stage"), [({"clears": False}, "backward"), ({"limit": 0.02}, "update")]
+)
+def test_one_odd_step_shows_even_if_it_is_passed_over(seed, every, fault, stage):
+    usual = run_with_one_odd_step(seed, every)
+    odd = run_with_one_odd_step(seed, every, **fault)
+    expect(compare_runs(usual, odd), False, stage, 7)

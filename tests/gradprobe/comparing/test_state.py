@@ -1,7 +1,10 @@
 """Whatever a step changes is put back."""
 
 import copy
+import dataclasses
 import random
+from collections import OrderedDict, UserDict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,3 +90,76 @@ def test_a_graph_from_before_can_still_be_used():
 def test_a_lazy_layer_is_refused():
     with pytest.raises(ValueError, match="LazyLinear with no weights yet"):
         preserved(nn.LazyLinear(2)).__enter__()
+
+
+class Recent(OrderedDict):
+    """A cache that needs an argument, and that reorders itself when it is read."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def __getitem__(self, key):
+        self.move_to_end(key)
+        return super().__getitem__(key)
+
+
+class FrozenDict(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("frozen")
+
+
+def test_a_containers_own_methods_are_not_used():
+    model = nn.Linear(2, 2)
+    model.settings = FrozenDict(depth=2)
+    model.cache = Recent(3)
+    model.cache.update(a=1, b=2)
+    with preserved(model):
+        model.cache["c"] = model.cache["a"]
+    assert list(model.cache.items()) == [("a", 1), ("b", 2)]
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda value: {"key": value},
+        lambda value: ([value],),
+        lambda value: deque([value]),
+        lambda value: UserDict(key=value),
+        lambda value: SimpleNamespace(key=value),
+        Record,
+    ],
+)
+def test_what_lies_deep_in_an_attribute_is_put_back(wrap):
+    tensor = torch.zeros(2)
+    array = np.zeros(2)
+    seen = [1]
+    generator = random.Random(0)
+    temperature = torch.ones((), requires_grad=True)
+    model = nn.Linear(2, 2)
+    model.memory = wrap([tensor, array, seen, generator, temperature])
+    with preserved(model):
+        tensor += 1
+        array += 1
+        seen.append(seen)
+        drawn = generator.random()
+        temperature.square().backward()
+    assert (tensor.tolist(), array.tolist(), seen) == ([0, 0], [0, 0], [1])
+    assert generator.random() == drawn
+    assert temperature.grad is None
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_table_from_a_read_only_file_is_not_written_to(tmp_path):
+    np.save(tmp_path / "table.npy", np.arange(4.0))
+    table = np.load(tmp_path / "table.npy", mmap_mode="r")
+    model = nn.Linear(2, 2)
+    model.tables = [table, torch.from_numpy(table)]
+    with preserved(model):
+        pass
+    assert model.tables[1].tolist() == [0, 1, 2, 3]

@@ -230,3 +230,23 @@ def test_a_measurement_that_was_switched_off_is_told():
     (finding,) = gradprobe.diagnose(history)
     assert (finding.kind, finding.severity) == ("switched-off", "note")
     assert "dead units from step 3 on, after MemoryError" in finding.message
+
+
+@pytest.mark.parametrize("every", [2, 3])
+def test_an_optimizer_whose_turns_are_all_passed_over(every):
+    players = nn.ModuleDict({"first": nn.Linear(4, 1), "second": nn.Linear(4, 1)})
+    first, second = [torch.optim.SGD(p.parameters(), 0.01) for p in players.values()]
+    with gradprobe.watch(players, every=every, warn=False) as watcher:
+        for _ in range(8):
+            first.zero_grad()
+            players.first(torch.randn(8, 4)).square().mean().backward()
+            first.step()
+            players.second(torch.randn(8, 4)).square().mean().backward()
+            second.step()
+    findings = {each.kind: each for each in gradprobe.diagnose(watcher.history)}
+    if every == 2:
+        assert findings["passed-over"].names == ["second"]
+        assert findings["not-cleared"].line is None
+    else:
+        assert "passed-over" not in findings
+        assert findings["not-cleared"].line.text == "second.step()"

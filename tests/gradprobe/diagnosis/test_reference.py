@@ -54,7 +54,9 @@ def test_the_program_alone_is_healthy():
     assert findings() == []
 
 
-@pytest.mark.parametrize("kind", sorted(set(rules_by_kind()) - {"switched-off"}))
+@pytest.mark.parametrize(
+    "kind", sorted(set(rules_by_kind()) - {"switched-off", "passed-over"})
+)
 def test_the_fault_gives_that_one_finding_and_the_fix_none(kind):
     example = example_of(kind)
     (finding,) = findings(example, without="+")

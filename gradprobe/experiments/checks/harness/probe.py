@@ -17,7 +17,7 @@ from .wording import CannotTell
 ENTRIES_KEPT = 2**18
 UNREPEATABLE = (
     "two runs of the step gave different outputs from the same random state. "
-    "Use one fixed batch"
+    "Use one fixed batch, and empty any cache of the model's at the start of the step"
 )
 #: By an output's number, or by an operation's key.
 Effects = dict[Hashable, Effect]

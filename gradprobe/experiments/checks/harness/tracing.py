@@ -22,6 +22,7 @@ from .wording import described
 from .wrapping import Mode, around_forwards
 
 ENTRIES_KEPT = 2**14
+UNTRACED = "code that cannot be traced, such as TorchScript"
 #: A line, an operation's name, and how many results that pair has had before.
 Key = tuple[SourceLine | None, str, int]
 
@@ -73,16 +74,22 @@ class Trace(Mode):
 
     def handle(self, function: Any, args: tuple, kwargs: dict) -> Any:
         inputs = tensors_in((args, kwargs))
+        for tensor in inputs:
+            # Or its first reader would answer for what it did.
+            if tensor.grad_fn is not None and tensor not in self.producers:
+                self.record(UNTRACED, None, tensor, parents=[])
         parents = [self.producers[each] for each in inputs if each in self.producers]
         result = function(*args, **kwargs)
         written = args[0] if function is Tensor.__setitem__ else result
         for tensor in tensors_in(written):
-            if is_dense(tensor):
-                self.record(plain_name(name_of(function)), tensor, parents)
+            self.record(plain_name(name_of(function)), users_line(), tensor, parents)
         return result
 
-    def record(self, name: str, tensor: Tensor, parents: list[Key]) -> None:
-        line = users_line()
+    def record(
+        self, name: str, line: SourceLine | None, tensor: Tensor, parents: list[Key]
+    ) -> None:
+        if not is_dense(tensor):
+            return
         key = (line, name, self.counts[line, name])
         self.counts[line, name] += 1
         module = self.running[-1] if self.running else None
