@@ -25,14 +25,16 @@ def items_of(value: Any) -> dict[Any, Any]:
     return {}
 
 
-def with_items(container: Any, items: dict[Any, Any]) -> Any:
+def with_items(container: Any, items: dict[Any, Any], in_place: bool) -> Any:
     if isinstance(container, tuple):
         make = getattr(container, "_make", type(container))  # as for a named tuple
         return make(items.values())
     if isinstance(container, MappingProxyType):
         return MappingProxyType(items)
-    container = copy.copy(container)
-    for key, item in items.items():
+    old = items_of(container)
+    changed = {key: item for key, item in items.items() if item is not old[key]}
+    container = container if in_place else copy.copy(container)
+    for key, item in changed.items():
         if isinstance(container, dict | list):
             container[key] = item
         else:
@@ -41,9 +43,12 @@ def with_items(container: Any, items: dict[Any, Any]) -> Any:
 
 
 def map_tensors(
-    value: Any, change: Callable[[Tensor], Tensor], outer: tuple[int, ...] = ()
+    value: Any,
+    change: Callable[[Tensor], Tensor],
+    in_place: bool = False,
+    outer: tuple[int, ...] = (),
 ) -> Any:
-    """Apply ``change`` within containers, copying only those that it alters.
+    """Apply ``change`` within containers. One that it alters is copied, unless ``in_place``.
 
     ``outer`` has the ids of the containers around it, since one may hold itself.
     """
@@ -51,10 +56,10 @@ def map_tensors(
         return change(value)
     old = {} if id(value) in outer else items_of(value)
     outer = *outer, id(value)
-    new = {key: map_tensors(item, change, outer) for key, item in old.items()}
+    new = {key: map_tensors(item, change, in_place, outer) for key, item in old.items()}
     if all(new[key] is item for key, item in old.items()):
         return value
-    return with_items(value, new)
+    return with_items(value, new, in_place)
 
 
 def each_tensor(
@@ -73,15 +78,3 @@ def tensors_in(value: Any, skipped: type | tuple = ()) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return list({id(each): each for each in each_tensor(value, skipped)}.values())
-
-
-def mutable_containers_in(value: Any) -> set[int]:
-    """Their ids."""
-    found: dict[int, Any] = {}
-    waiting = [value]
-    while waiting:
-        each = waiting.pop()
-        if id(each) not in found and (items := items_of(each)):
-            found[id(each)] = each
-            waiting += items.values()
-    return {key for key, each in found.items() if not isinstance(each, tuple)}

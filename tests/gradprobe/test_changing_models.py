@@ -131,6 +131,22 @@ def test_a_step_whose_end_shows_late_keeps_what_is_then_removed(change, every):
     assert found == pytest.approx(totals, rel=1e-5)
 
 
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("change", [deleted_layer, weight_norm])
+def test_a_change_between_micro_batches(change, every):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with gradprobe.watch(model, every=every, warn=False) as recorder:
+        train(model, recorder, 1)
+        model.zero_grad()
+        squares(model, X).backward()
+        change(model)
+        squares(model, X).backward()
+        total = total_norm(model)
+        optimizer.step()
+    assert recorder.history.all_steps[-1].norm == pytest.approx(total, rel=1e-5)
+
+
 def test_weights_that_are_untied():
     tied(model := network())
     with gradprobe.watch(model) as recorder:

@@ -195,7 +195,18 @@ def test_a_container_that_the_loop_also_holds_is_not_copied(container):
         assert model(batch) is batch
         sum(batch[f"hidden {number}"].sum() for number in (1, 2, 3)).backward()
     rows = [row for row in recorder.history.rows() if row["kind"] == "output"]
-    assert [row["status"] for row in rows] == ["ok", *2 * ["could not be observed"]]
+    # Each stage returns one more tensor of 12 elements, whose gradients are all 1.
+    assert [row["norm"] ** 2 for row in rows] == pytest.approx([12, 24, 36])
+
+
+def test_a_leaf_in_a_container_stays_a_leaf():
+    model = Stage(4, 4)
+    batch = {"x": torch.randn(3, 4, requires_grad=True)}
+    with Recorder(model) as recorder:
+        model(batch)["hidden 1"].sum().backward()
+    assert batch["x"].grad is not None
+    rows = [row for row in recorder.history.rows() if row["kind"] == "output"]
+    assert [row["status"] for row in rows] == ["could not be observed"]
 
 
 @pytest.fixture

@@ -22,6 +22,11 @@ class Updates(Stages):
         super().__init__(drift)
         explained = np.fmax(drift.level, drift.gradient)
         self.update_limit = np.maximum(JUMP * explained, LEAST_LATE_JUMP)
+        first, second = (
+            np.array([step.clip_limit for step in steps], dtype=float)
+            for steps in drift.steps
+        )
+        self.has_same_limit = np.isclose(first, second, rtol=1e-6, atol=0)
 
     def in_optimizer(self, index: int) -> Iterator[Parting]:
         """These are recorded facts, which no drift can hide."""
@@ -51,13 +56,17 @@ class Updates(Stages):
                 yield Parting("update", seen, "Give both optimizers the same settings.")
 
     def other_clipping(self, index: int) -> Parting | None:
+        """Only once they have had equal limits: one may clip by hand, or before unscaling."""
         steps = self.steps(index)
-        first, second = (step.clip_limit for step in steps)
-        if first is None or second is None or are_close([first], [second]):
+        if self.has_same_limit[index] or not self.has_same_limit[:index].any():
             return None
         if not any(step.clipped for step in steps):
             return None
-        seen = f"The gradient's norm is clipped to {first:.7g} against {second:.7g}."
+        first, second = (
+            "none" if step.clip_limit is None else f"{step.clip_limit:.7g}"
+            for step in steps
+        )
+        seen = f"The limit for the gradient's norm is {first} against {second}."
         return Parting("update", seen, "Give both runs the same clipping.")
 
     def memory_lost_between_records(self) -> str | None:

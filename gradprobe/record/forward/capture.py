@@ -222,7 +222,7 @@ class Capture:
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             call.fallback = Status.CUT
             hooks = OutputHooks(call, self, frame.first_node_number)
-            output = hooks.attach(output, args)
+            output = hooks.attach(output)
             if model_call:
                 model_call.borrowed += hooks.borrowed
             return output

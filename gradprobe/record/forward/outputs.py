@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ...inspection.containers import map_tensors, mutable_containers_in
+from ...inspection.containers import map_tensors, tensors_in
 from ...inspection.formats import is_dense
 from .. import _torch
 from ..passes import Call, Receiver
 from .views import BorrowedView, OwnView, is_all_of
 
-PASSES_ON = "it passes a tensor on, in a container that it was given or keeps"
+LEAF_IN_CONTAINER = "it returns a parameter or another leaf in a list or a dict"
 
 
 class OutputHooks:
     """The call made the autograd nodes from ``first_node_number`` on."""
 
-    __slots__ = ("borrowed", "call", "first_node_number", "may_replace", "receiver")
+    __slots__ = ("borrowed", "call", "first_node_number", "receiver")
 
     def __init__(self, call: Call, receiver: Receiver, first_node_number: int) -> None:
         self.call = call
@@ -25,24 +25,26 @@ class OutputHooks:
         self.first_node_number = first_node_number
         #: Views of memory that the layer did not make, each with that memory's node.
         self.borrowed: list[tuple[BorrowedView, Any]] = []
-        self.may_replace = True
 
-    def attach(self, output: Any, args: tuple) -> Any:
+    def attach(self, output: Any) -> Any:
         """Hook an output, and return it or what stands for it."""
         if isinstance(output, Tensor):
             return self.attach_to_tensor(output, 0)
-        # A tensor is replaced in a copy of its container, which other holders would not see.
-        if containers := mutable_containers_in(output):
-            elsewhere = mutable_containers_in((args, vars(self.call.part.module)))
-            self.may_replace = containers.isdisjoint(elsewhere)
+        # Whoever else holds the container may read a leaf's .grad, which a view lacks.
+        if not is_immutable(output) and any(map(is_trainable_leaf, tensors_in(output))):
+            self.call.obstacle = LEAF_IN_CONTAINER
+            return output
         hooked: dict[int, Tensor] = {}
 
         def attach_once(tensor: Tensor) -> Tensor:
             if tensor.requires_grad and id(tensor) not in hooked:
-                hooked[id(tensor)] = self.attach_to_tensor(tensor, len(hooked))
+                stand_in = self.attach_to_tensor(tensor, len(hooked))
+                # A container that comes twice already holds the stand-in.
+                hooked[id(tensor)] = hooked[id(stand_in)] = stand_in
             return hooked.get(id(tensor), tensor)
 
-        return map_tensors(output, attach_once)
+        # In place, since the loop may hold the container too, and read later writes.
+        return map_tensors(output, attach_once, in_place=True)
 
     def attach_to_tensor(self, tensor: Tensor, position: int) -> Tensor:
         base = _torch.base(tensor)
@@ -83,9 +85,6 @@ class OutputHooks:
             if not is_dense(tensor):
                 self.call.obstacle = "it returns its sparse or nested input"
                 return tensor
-            if not self.may_replace:
-                self.call.obstacle = PASSES_ON
-                return tensor
             # A new view separates this use of the tensor from all others.
             tensor = tensor.view_as(tensor)
             _torch.run_when_ready(tensor.grad_fn)  # gradients add up in the old order
@@ -97,6 +96,17 @@ class OutputHooks:
             )
             self.borrowed.append((view, base.grad_fn))
         return tensor
+
+
+def is_immutable(value: Any) -> bool:
+    """Whether its tensors lie in nothing but tuples."""
+    if isinstance(value, tuple):
+        return all(map(is_immutable, value))
+    return isinstance(value, Tensor) or not tensors_in(value)
+
+
+def is_trainable_leaf(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
 
 
 def pass_on(

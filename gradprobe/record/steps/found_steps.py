@@ -67,6 +67,8 @@ class FoundSteps(Observer):
         self.draft.passes.add(backward)
         if backward.reached:
             self.draft.stale = {}
+            for name in self.draft.norms.keys() - self.loop.parameters.keys():
+                del self.draft.norms[name]  # it left the model between micro-batches
             for name, norm in self.read_norms().items():
                 is_fresh = name in self.loop.cycle.reached
                 (self.draft.norms if is_fresh else self.draft.stale)[name] = norm

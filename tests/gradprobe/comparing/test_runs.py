@@ -324,16 +324,45 @@ def run_with_one_odd_step(seed, every, clears=True, limit=0.01):
             if clears or step != 7:
                 optimizer.zero_grad()
             model(torch.randn(16, 8)).square().mean().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), limit if step == 7 else 0.01)
+            if limit or step != 7:
+                own_limit = limit if step == 7 else 0.01
+                nn.utils.clip_grad_norm_(model.parameters(), own_limit)
             optimizer.step()
     return watcher.history
 
 
 @pytest.mark.parametrize("every", [1, 2, 5])
 @pytest.mark.parametrize(
-    ("fault", "stage"), [({"clears": False}, "backward"), ({"limit": 0.02}, "update")]
+    ("fault", "stage"),
+    [
+        ({"clears": False}, "backward"),
+        ({"limit": 0.02}, "update"),
+        ({"limit": None}, "update"),
+    ],
 )
 def test_one_odd_step_shows_even_if_it_is_passed_over(seed, every, fault, stage):
     usual = run_with_one_odd_step(seed, every)
     odd = run_with_one_odd_step(seed, every, **fault)
     expect(compare_runs(usual, odd), False, stage, 7)
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_limit_that_carries_the_loss_scale_is_the_same_limit(seed, every):
+    def run(unscales_first):
+        torch.manual_seed(seed)
+        model = network(nn.Tanh)
+        optimizer = momentum(model.parameters())
+        scaler = torch.amp.GradScaler("cpu")
+        with gradprobe.watch(model, every=every, warn=False) as watcher:
+            for _ in range(6):
+                optimizer.zero_grad()
+                scaler.scale(model(torch.randn(16, 8)).square().mean()).backward()
+                if unscales_first:
+                    scaler.unscale_(optimizer)
+                limit = 0.1 if unscales_first else 0.1 * scaler.get_scale()
+                nn.utils.clip_grad_norm_(model.parameters(), limit)
+                scaler.step(optimizer)
+                scaler.update()
+        return watcher.history
+
+    expect(compare_runs(run(True), run(False)), True)
