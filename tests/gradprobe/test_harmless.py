@@ -199,6 +199,22 @@ def test_a_container_that_the_loop_also_holds_is_not_copied(container):
     assert [row["norm"] ** 2 for row in rows] == pytest.approx([12, 24, 36])
 
 
+class Twice(nn.Module):
+    def forward(self, x):
+        features = [x]
+        return features, features
+
+
+def test_a_container_that_is_returned_twice_counts_once():
+    model = nn.Sequential(nn.Linear(4, 4), Twice())
+    with Recorder(model) as recorder:
+        first, second = model(torch.randn(3, 4))
+        first[0].sum().backward()
+    assert first is second
+    rows = [row for row in recorder.history.rows() if row["kind"] == "output"]
+    assert [row["norm"] ** 2 for row in rows] == pytest.approx([12, 12])
+
+
 def test_a_leaf_in_a_container_stays_a_leaf():
     model = Stage(4, 4)
     batch = {"x": torch.randn(3, 4, requires_grad=True)}
