@@ -20,13 +20,19 @@ GENERATORS = (
 
 
 def generators_of(model: nn.Module) -> list[Any]:
-    """The global ones and the model's own. An accelerator stands for its global one."""
-    devices = dict.fromkeys(
-        each.device for each in [*model.parameters(), *model.buffers()]
-    )
-    own = [each for each in holdings_of(model) if isinstance(each, GENERATORS)]
-    accelerators = list(filter(has_generator, devices))
-    return [random, np.random, torch.default_generator, *accelerators, *own]
+    """The global ones and the model's own."""
+    return global_generators(model) + generators_among(holdings_of(model))
+
+
+def global_generators(model: nn.Module) -> list[Any]:
+    """Each accelerator that the model is on stands for its own."""
+    tensors = [*model.parameters(), *model.buffers()]
+    devices = dict.fromkeys(each.device for each in tensors)
+    return [random, np.random, torch.default_generator, *filter(has_generator, devices)]
+
+
+def generators_among(values: list[Any]) -> list[Any]:
+    return [each for each in values if isinstance(each, GENERATORS)]
 
 
 def has_generator(device: torch.device) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..inspection.formats import is_dense
-from .chance import RandomState, generators_of
+from .chance import RandomState, generators_among, global_generators
 from .holdings import CONTAINERS, SavedContainer, holdings_of
 
 
@@ -45,7 +45,9 @@ class State:
             *modules,
             *map(SavedTensor, self.tensors),
             *map(SavedArray, filter(is_writable_array, held)),
-            RandomState([*generators_of(model), *generators]),
+            RandomState(
+                [*global_generators(model), *generators_among(held), *generators]
+            ),
         ]
 
     def restore(self) -> None:

@@ -87,3 +87,33 @@ def test_a_tokenizers_batch_is_read_and_a_lazy_mapping_is_not():
     with gradprobe.watch(model) as watcher:
         step(model)
     assert watcher.history.all_steps[0].event(Fingerprint).batch.rows == 5
+
+
+class Cache:
+    value = None
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.cache = Cache()
+
+    def forward(self, x):
+        self.cache.value = super().forward(x)
+        return super().forward(x), self.cache
+
+
+def test_the_norm_leaves_out_a_tensor_in_an_object_of_another_class():
+    model = Caching()
+    with gradprobe.Recorder(model) as recorder:
+        output, cache = model(torch.randn(3, 3))
+        (output.sum() + cache.value.sum()).backward()
+    (row,) = [row for row in recorder.history.rows() if row["kind"] == "output"]
+    assert row["norm"] == pytest.approx(3)  # of nine ones, and not of eighteen
+
+
+def test_check_does_not_put_back_an_object_of_another_class():
+    model = Caching()
+    x = torch.randn(4, 3)
+    gradprobe.check(model, lambda model: model(x)[0].square().sum().backward())
+    assert model.cache.value.dtype == torch.float64

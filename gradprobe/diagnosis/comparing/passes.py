@@ -30,6 +30,7 @@ class Passes(Stages):
         self.own_loss_limit = JUMP * np.maximum(recent(drift.loss), drift.rounding / 4)
         #: To vouch for a jump, the loss must also exceed what the gradients' drift allows.
         self.loss_limit = np.maximum(self.own_loss_limit, JUMP * drift.level / 4)
+        self.is_identical_so_far = np.logical_and.accumulate(drift.gradient == 0)
 
     def partings(self, index: int) -> list[Parting]:
         return [self.in_computation(index)] if self.gradients_jump(index) else []
@@ -60,10 +61,9 @@ class Passes(Stages):
         if drift.loss[index] != 0:
             return False
         activations = largest(drift.activations[index])
-        if np.isnan(
-            activations
-        ):  # every= passed over it, so the steps before must tell
-            return index > 0 and not (drift.gradient[:index] != 0).any()
+        if np.isnan(activations):
+            # every= passed over this step, so the steps before it must tell.
+            return index > 0 and bool(self.is_identical_so_far[index - 1])
         return activations == 0
 
     def first_layer_going_forward(self, index: int) -> Key | None:

@@ -26,7 +26,11 @@ class Updates(Stages):
             np.array([step.clip_limit for step in steps], dtype=float)
             for steps in drift.steps
         )
-        self.has_same_limit = np.isclose(first, second, rtol=1e-6, atol=0)
+        is_same_limit = np.isclose(first, second, rtol=1e-6, atol=0)
+        #: Only once they have been equal: one run may clip by hand, or before unscaling.
+        self.limits_have_parted = (
+            np.logical_or.accumulate(is_same_limit) & ~is_same_limit
+        )
 
     def in_optimizer(self, index: int) -> Iterator[Parting]:
         """These are recorded facts, which no drift can hide."""
@@ -56,11 +60,8 @@ class Updates(Stages):
                 yield Parting("update", seen, "Give both optimizers the same settings.")
 
     def other_clipping(self, index: int) -> Parting | None:
-        """Only once they have had equal limits: one may clip by hand, or before unscaling."""
         steps = self.steps(index)
-        if self.has_same_limit[index] or not self.has_same_limit[:index].any():
-            return None
-        if not any(step.clipped for step in steps):
+        if not (self.limits_have_parted[index] and any(step.clipped for step in steps)):
             return None
         first, second = (
             "none" if step.clip_limit is None else f"{step.clip_limit:.7g}"

@@ -29,12 +29,9 @@ class Calls:
     #: Following the layers has been switched off.
     are_unknown: bool = False
 
-    def by_key(self) -> dict[Key, list[Call]]:
-        """The layers' calls, in forward order. Several meters ask."""
-        return self._by_key
-
     @cached_property
-    def _by_key(self) -> dict[Key, list[Call]]:
+    def by_key(self) -> dict[Key, list[Call]]:
+        """The layers' calls, in forward order."""
         return {
             Key("output", part.name, number): calls
             for (part, number), calls in self.by_place.items()

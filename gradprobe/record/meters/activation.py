@@ -31,7 +31,7 @@ class Activation(Meter):
         ]
 
     def tallies(self, observed: Observed) -> Iterator[tuple[Key, Tally]]:
-        for key, calls in observed.calls.by_key().items():
+        for key, calls in observed.calls.by_key.items():
             for call in calls:
                 for norm, elements in call.notes.get(self) or []:
                     yield key, Tally(norm.value, elements)

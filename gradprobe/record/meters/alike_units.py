@@ -43,7 +43,7 @@ class AlikeUnits(Occasional):
         if not self.is_looking:
             return
         alike = {}
-        for key, calls in observed.calls.by_key().items():
+        for key, calls in observed.calls.by_key.items():
             if readings := calls[0].notes.get(self):
                 spread, peak = readings
                 alike[key.name] = spread.value < SAME * peak.value

@@ -112,7 +112,7 @@ class DeadUnits(Meter):
         self.gauge.send(margins, units.note_margins)
 
     def tallies(self, observed: Observed) -> Iterator[tuple[Key, np.ndarray]]:
-        for key, calls in observed.calls.by_key().items():
+        for key, calls in observed.calls.by_key.items():
             for call in calls:
                 arrivals = observed.calls.arrivals.get(call, [])
                 notes = [call.notes, *(arrival.notes for _, arrival in arrivals)]

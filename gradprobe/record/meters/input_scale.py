@@ -45,7 +45,7 @@ class InputScale(Occasional):
         if not self.is_looking:
             return
         self.pass_with_frozen_layer = None
-        for key, calls in observed.calls.by_key().items():
+        for key, calls in observed.calls.by_key.items():
             size = calls[0].notes.get(self)
             if size and key.call == 0 and math.isfinite(size.norm.value):
                 typical = size.norm.value / math.sqrt(size.elements)

@@ -95,7 +95,7 @@ class NonFinite(Meter):
     def first_bad_output(self, observed: Observed) -> Event | None:
         before: list[str] = []
         frozen_layer_ran = False
-        for key, calls in observed.calls.by_key().items():
+        for key, calls in observed.calls.by_key.items():
             for call in calls:
                 look = call.notes.get(self) or Look()
                 if not is_finite(call) and not is_mask(call, look):

@@ -251,7 +251,7 @@ def has_bad_loss(backward: BackwardPass) -> bool:
 
 def empty_layers(observed: Observed) -> list[str]:
     sizes: dict[str, list[int]] = {}
-    for key, calls in observed.calls.by_key().items():
+    for key, calls in observed.calls.by_key.items():
         for call in calls:
             for meter, note in call.notes.items():
                 if isinstance(meter, Activation) and note:

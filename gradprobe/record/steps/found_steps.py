@@ -70,8 +70,10 @@ class FoundSteps(Observer):
             for name in self.draft.norms.keys() - self.loop.parameters.keys():
                 del self.draft.norms[name]  # it left the model between micro-batches
             for name, norm in self.read_norms().items():
-                is_fresh = name in self.loop.cycle.reached
-                (self.draft.norms if is_fresh else self.draft.stale)[name] = norm
+                if name in self.loop.cycle.reached:
+                    self.draft.norms[name] = norm
+                else:
+                    self.draft.stale[name] = norm
             self.draft.norms |= backward.used_up
         self.hook_modules()
 

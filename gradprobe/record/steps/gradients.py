@@ -28,7 +28,7 @@ class Marks:
         return {
             name
             for name, gradient in gradients.items()
-            if name not in self.tensors or not self.is_untouched(name, gradient)
+            if not self.is_untouched(name, gradient)
         }
 
 

@@ -44,15 +44,14 @@ class Operations(Mode):
         self.stopped_at: dict[Tensor, Site] = {}
 
     def handle(self, function: Any, args: tuple, kwargs: dict) -> Any:
-        name = plain_name(name_of(function))
+        full_name = name_of(function)
+        name = plain_name(full_name)
         inputs = tensors_in((args, kwargs))
         needs_gradient = any(each.requires_grad for each in inputs)
         result = function(*args, **kwargs)
         if name in STAIRCASES:
             self.staircase = self.staircase or Site(name, users_line())
-        if name_of(function) in EXITS and (
-            needs_gradient or inputs[0] in self.stopped_at
-        ):
+        if full_name in EXITS and (needs_gradient or inputs[0] in self.stopped_at):
             self.exit = self.exit or Site(name, users_line())
         is_stop = name in DETACHING or not torch.is_grad_enabled()
         for tensor in tensors_in(args[0] if name == "assignment" else result):

@@ -105,12 +105,12 @@ class Trace(Mode):
 
         ``is_faulty`` gives None where it cannot tell.
         """
+        verdict = functools.cache(is_faulty)
 
         def suspects_before(key: Key) -> list[Key]:
             parents = self.operations[key].parents
             return [each for each in parents if verdict(each) is not False]
 
-        verdict = functools.cache(is_faulty)
         suspects = reachable([last], suspects_before)
         in_order = (key for key in self.operations if key in suspects)
         return next(key for key in in_order if key == last or verdict(key))
