@@ -147,6 +147,19 @@ def test_a_change_between_micro_batches(change, every):
     assert recorder.history.all_steps[-1].norm == pytest.approx(total, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "wrap", [nn.Sequential, lambda layer: torch.compile(layer, backend="eager")]
+)
+def test_a_layer_that_is_only_wrapped_keeps_its_name(wrap):
+    model = network()
+    with gradprobe.watch(model) as recorder:
+        train(model, recorder, 1)
+        twin = copy.deepcopy(model)
+        model[2] = wrap(model[2])
+        train(model, recorder, 1)
+    assert norms(recorder.history, 1) == close(truth(twin, squares, X))
+
+
 def test_weights_that_are_untied():
     tied(model := network())
     with gradprobe.watch(model) as recorder:
